@@ -1,0 +1,1 @@
+"""Plain data that every process shares: configuration, requests, plans and results."""

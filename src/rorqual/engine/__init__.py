@@ -1,0 +1,1 @@
+"""The public Engine, and the supervision of the workers behind it."""

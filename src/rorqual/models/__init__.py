@@ -1,0 +1,1 @@
+"""DeepSeek and the dense models, and how their checkpoints are read."""

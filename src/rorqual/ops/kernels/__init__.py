@@ -1,0 +1,1 @@
+"""Each op in Triton, for NVIDIA and AMD GPUs."""

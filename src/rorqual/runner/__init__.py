@@ -1,0 +1,1 @@
+"""Carries out plans on one device: row state, drafting, sampling and graphs."""

@@ -1,0 +1,1 @@
+"""The process that owns a device, and the loop that it runs."""
