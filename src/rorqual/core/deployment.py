@@ -74,7 +74,9 @@ class Deployment:
 def _context_length(config: Config, model: ModelConfig) -> int:
     longest, rope = model.max_position_embeddings, model.rope
     if rope.rope_type == "yarn":
-        longest = max(longest, int((rope.original_max_position_embeddings or longest) * rope.factor))
+        longest = max(
+            longest, int((rope.original_max_position_embeddings or longest) * rope.factor)
+        )
     if (config.context_length or 0) > longest:
         raise ConfigError(f"--context-length {config.context_length} is over the model's {longest}")
     return config.context_length or longest

@@ -40,7 +40,10 @@ class Layout(msgspec.Struct, frozen=True):
     nodes: int = 1
 
     def rank(self, index: int) -> Rank:
-        per_group, per_expert = self.ranks // self.attention_groups, self.ranks // self.expert_groups
+        per_group, per_expert = (
+            self.ranks // self.attention_groups,
+            self.ranks // self.expert_groups,
+        )
         return Rank(
             world=Part(index, self.ranks),
             group=Part(index // per_group, self.attention_groups),

@@ -141,7 +141,9 @@ def _refuse_unsupported(raw: dict[str, Any], architecture: str) -> None:
             quantization.get("weight_block_size"),
         )
         if scheme != ("fp8", "e4m3", "dynamic", [FP8_BLOCK, FP8_BLOCK]):
-            raise ConfigError(f"quantization {scheme} is not supported; only 128 x 128 block FP8 is")
+            raise ConfigError(
+                f"quantization {scheme} is not supported; only 128 x 128 block FP8 is"
+            )
 
 
 def _normalised(raw: dict[str, Any], architecture: str) -> dict[str, Any]:

@@ -1,0 +1,92 @@
+"""Weights as the ops take them, already cut to one rank's share."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rorqual.core.layout import Part
+from rorqual.core.model_config import FP8_BLOCK
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A matrix [out, in], or a stack [experts, out, in], in the compute type or in block FP8.
+
+    With FP8, `in` is a multiple of 128, and a float32 scale covers `block_rows` x 128 weights.
+    `block_rows` is below 128 only where a cut or a join fell inside one of the checkpoint's blocks.
+    """
+
+    weight: Tensor
+    scale: Tensor | None = None
+    bias: Tensor | None = None
+    block_rows: int = FP8_BLOCK
+    power_of_two_scales: bool = False  # ue8m0: the input's scales are rounded up likewise
+
+    def rows_from(self, start: int) -> "Linear":
+        """A view of the outputs from `start`, which lies on a block's edge."""
+        scale = None if self.scale is None else self.scale[start // self.block_rows :]
+        bias = None if self.bias is None else self.bias[start:]
+        return Linear(self.weight[start:], scale, bias, self.block_rows, self.power_of_two_scales)
+
+
+@dataclass(frozen=True)
+class Norm:
+    gain: Tensor
+    eps: float
+
+
+@dataclass(frozen=True)
+class Mlp:
+    """down(silu(gate(x)) * up(x)). With FP8, the width is a multiple of 128."""
+
+    gate_up: Linear  # the gate's rows, then the up projection's
+    down: Linear
+
+
+@dataclass(frozen=True)
+class Router:
+    weight: Tensor  # [all routed experts, hidden]
+    bias: Tensor | None  # float32; with it a group ranks by its best two scores, else its best
+    sigmoid: bool  # else softmax
+    top_k: int
+    groups: int
+    top_groups: int
+    normalise: bool
+    scale: float
+
+
+@dataclass(frozen=True)
+class Moe:
+    """The stack holds this rank's routed experts, then the shared ones, cut to the same width."""
+
+    router: Router
+    experts: Mlp
+    held: range  # of the routed experts
+    shared: int
+    shared_tokens: Part  # this rank runs the shared experts for token i if i % count == index
+
+
+@dataclass(frozen=True)
+class LatentAttention:
+    """MLA. A cache slot holds the normed latent, then the rotated key that all heads share."""
+
+    kv_norm: Norm
+    kv_up: Linear  # [heads * (nope + value), latent]; for each head, keys and then values
+    rope: Tensor  # float32 [positions, rotary]: cosines, then sines; channels 2i and 2i + 1 pair up
+    heads: int
+    nope_dim: int
+    value_dim: int
+    softmax_scale: float
+
+
+@dataclass(frozen=True)
+class GroupedAttention:
+    """GQA. A cache slot holds [keys, values] x kv_heads x head_dim."""
+
+    q_norm: Norm | None
+    k_norm: Norm | None
+    rope: Tensor  # as above, but channels i and i + head_dim / 2 pair up
+    heads: int
+    kv_heads: int
+    head_dim: int
+    softmax_scale: float
