@@ -1,0 +1,36 @@
+"""The one loop: plan a step, launch it on every rank, and retire the step before it."""
+
+from typing import Protocol
+
+from rorqual.core.plan import Plan, StepResult
+from rorqual.core.request import Output
+from rorqual.runner.runner import Runner
+from rorqual.scheduler.scheduler import Scheduler
+
+
+class Followers(Protocol):
+    """The job's other ranks. Each hands whatever it is sent to its own `Runner.step`."""
+
+    def send(self, plan: Plan | None) -> None: ...
+
+    def gather(self) -> list[StepResult]:
+        """The oldest unread result of every attention group but the first, from its lead rank."""
+
+
+class Loop:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, followers: Followers | None = None
+    ) -> None:
+        self.scheduler = scheduler
+        self.runner = runner
+        self._followers = followers
+
+    def turn(self) -> list[Output]:
+        """Call this until the scheduler is idle. Commands go to the scheduler between turns."""
+        plan = self.scheduler.plan()
+        if self._followers:
+            self._followers.send(plan)
+        if result := self.runner.step(plan):
+            others = self._followers.gather() if self._followers else []
+            self.scheduler.retire([result, *others])
+        return self.scheduler.take_outputs()
