@@ -1,0 +1,155 @@
+"""Launching kernels, and compiling them ahead for any platform."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from rorqual.ops.platform import Platform
+
+
+class Compiled(NamedTuple):
+    name: str
+    shared_memory: int
+    error: str | None  # why it did not compile, or does not fit
+
+
+def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
+    """`kernel[grid](*args, **kwargs)`, with less work on the host, and subject to `compile_only`.
+
+    A kernel with a last parameter `PDL: tl.constexpr` gets it from here. Such a kernel may start
+    early, so all its programs must call `wait_for_inputs` before they write anything, or read
+    anything that a step changes.
+    """
+    rehearsal = _rehearsal.get()
+    target = rehearsal.platform if rehearsal else _own_platform()
+    if kernel.arg_names[-1] == "PDL":
+        kwargs["PDL"] = target.overlaps_launches
+        if kwargs["PDL"]:
+            kwargs["launch_pdl"] = True
+    if target.arch == "cpu":  # only Triton's interpreter can run this
+        kernel[grid](*args, **kwargs)
+        return
+    variants = _variants.get((kernel.fn, target.arch)) or _Variants.add(kernel, target)
+    bound, specialisation, options = variants.bind(*args, **kwargs)
+    key = (*specialisation, *options.items())
+    compiled = variants.compiled.get(key)
+    if rehearsal:
+        if (kernel.fn, key) not in rehearsal.jobs:
+            build = variants.builder(key, kwargs, bound, specialisation, options)
+            rehearsal.jobs[kernel.fn, key] = rehearsal.pool.submit(_check, kernel, build, target)
+        return
+    if compiled is None:
+        compiled = variants.builder(key, kwargs, bound, specialisation, options)()
+    run = compiled.run  # loads the kernel the first time
+    stream = driver.active.get_current_stream(torch._C._cuda_getDevice())
+    x, y, z = (*grid, 1, 1)[:3]
+    hooks = (None, None, None)
+    run(x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks, *bound.values())
+
+
+def platform() -> Platform:
+    """What launches are for: this process's GPU, unless `compile_only` names another."""
+    rehearsal = _rehearsal.get()
+    return rehearsal.platform if rehearsal else _own_platform()
+
+
+def compiling_only() -> bool:
+    """Whether launches run nothing, so that calls to a vendor's library must be skipped too."""
+    return _rehearsal.get() is not None
+
+
+@contextmanager
+def compile_only(target: Platform) -> Iterator[list[Compiled]]:
+    """Launches inside run nothing, and are compiled in parallel. The report is filled on exit."""
+    report: list[Compiled] = []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        rehearsal = _Rehearsal(target, pool)
+        token = _rehearsal.set(rehearsal)
+        try:
+            yield report
+        finally:
+            _rehearsal.reset(token)
+    report.extend(job.result() for job in rehearsal.jobs.values())
+
+
+@triton.jit
+def wait_for_inputs(PDL: tl.constexpr):
+    """Waits for every earlier kernel to finish, and lets the next one start up to its own wait."""
+    if PDL:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@dataclass
+class _Rehearsal:
+    platform: Platform
+    pool: ThreadPoolExecutor
+    jobs: dict[tuple[Any, ...], Future[Compiled]] = field(default_factory=dict)
+
+
+class _Variants:
+    """One kernel's compiled forms for one architecture."""
+
+    def __init__(self, kernel: JITFunction, target: Platform) -> None:
+        self.kernel = kernel
+        if target.is_amd:
+            self.target = GPUTarget("hip", target.arch, 64 if target.arch[3] == "9" else 32)
+        else:
+            self.target = GPUTarget("cuda", int(target.arch.removeprefix("sm")), 32)
+        self.backend = make_backend(self.target)
+        self.bind = create_function_from_signature(kernel.signature, kernel.params, self.backend)
+        self.compiled: dict[tuple[Any, ...], CompiledKernel] = {}
+
+    @classmethod
+    def add(cls, kernel: JITFunction, target: Platform) -> "_Variants":
+        return _variants.setdefault((kernel.fn, target.arch), cls(kernel, target))
+
+    def builder(self, key: tuple[Any, ...], *binding: Any) -> Callable[[], CompiledKernel]:
+        """Holds none of the launch's tensors, and may be called on any thread."""
+        options, *signature = self.kernel._pack_args(self.backend, *binding)
+        source = (GluonASTSource if self.kernel.is_gluon() else ASTSource)(self.kernel, *signature)
+        source.hash()  # walks the callees under their locks, so not on several threads at once
+
+        def build() -> CompiledKernel:
+            if key not in self.compiled:
+                self.compiled[key] = triton.compile(source, self.target, options.__dict__)
+            return self.compiled[key]
+
+        return build
+
+
+def _check(kernel: JITFunction, build: Callable[[], CompiledKernel], target: Platform) -> Compiled:
+    try:
+        compiled = build()
+        if torch.cuda.is_initialized() and target.arch == _own_platform().arch:
+            # The launcher is C, built on first use: this leaves it in Triton's cache.
+            driver.active.launcher_cls(compiled.src, compiled.metadata)
+    except Exception as error:
+        return Compiled(kernel.__name__, 0, f"{type(error).__name__}: {error}")
+    needed, limit = compiled.metadata.shared, target.shared_memory
+    problem = f"needs {needed} bytes of shared memory, of {limit}" if needed > limit else None
+    return Compiled(kernel.__name__, needed, problem)
+
+
+@cache
+def _own_platform() -> Platform:
+    return Platform.of(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+_rehearsal: ContextVar[_Rehearsal | None] = ContextVar("rehearsal", default=None)
+_variants: dict[tuple[Any, str], _Variants] = {}

@@ -1,0 +1,77 @@
+"""What differs from one kind of device to the next."""
+
+import os
+import re
+from dataclasses import dataclass, replace
+
+import torch
+
+from rorqual.core.errors import ConfigError
+
+FORCE_VARIABLE = "RORQUAL_PLATFORM"  # "sm80" takes the A100's path on a newer NVIDIA GPU
+
+# Each one's usual processor count, and the KiB of shared memory that one program may use.
+_KNOWN = {
+    "cpu": (4, 64),
+    "sm80": (108, 163),
+    "sm90": (132, 227),
+    "sm100": (148, 227),
+    "gfx942": (304, 64),
+    "gfx950": (256, 160),
+}
+
+
+@dataclass(frozen=True)
+class Platform:
+    name: str  # chooses the code paths and tiles
+    arch: str  # what kernels are compiled for: the same, unless the platform is forced
+    processors: int
+    shared_memory: int
+
+    @classmethod
+    def named(cls, name: str) -> "Platform":
+        if name not in _KNOWN:
+            raise ConfigError(f"unknown platform {name!r}: choose from {', '.join(_KNOWN)}")
+        processors, kib = _KNOWN[name]
+        return cls(name, name, processors, kib * 1024)
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Platform":
+        if device.type != "cuda":
+            return cls.named("cpu")
+        gpu = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            arch, shared_memory = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
+        else:
+            arch, shared_memory = f"sm{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
+        real = cls(arch, arch, gpu.multi_processor_count, shared_memory)
+        if not real.is_amd and real.capability < 80:
+            raise ConfigError(f"{gpu.name} is {arch}, and the kernels need sm80 or newer")
+        forced = os.environ.get(FORCE_VARIABLE) or arch
+        if forced != arch and (forced != "sm80" or real.is_amd):
+            raise ConfigError(f"{FORCE_VARIABLE}={forced}: only sm80 can be forced, on NVIDIA GPUs")
+        return replace(real, name=forced)
+
+    @property
+    def is_amd(self) -> bool:
+        return self.name.startswith("gfx")
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, times ten; 0 elsewhere."""
+        match = re.fullmatch(r"sm(\d+)", self.name)
+        return int(match[1]) if match else 0
+
+    @property
+    def fp8_dtype(self) -> torch.dtype:
+        return torch.float8_e4m3fnuz if self.name == "gfx942" else torch.float8_e4m3fn
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        """If not, kernels decode the weights' bytes and leave activations unquantised."""
+        return self.capability >= 89 or self.name in ("cpu", "gfx942", "gfx950")
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Programmatic dependent launch: a kernel may start while the one before it runs."""
+        return self.capability >= 90

@@ -1,0 +1,85 @@
+"""Runs kernels on the GPU if there is one, and else under Triton's interpreter.
+
+TRITON_INTERPRET would have to be set before Triton is imported, and would then rule out compiling
+in the same process. So the interpreter is patched in for the length of a test instead.
+"""
+
+import types
+from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+FLOATS = {
+    tl.float32: torch.float32,
+    tl.float16: torch.float16,
+    tl.bfloat16: torch.bfloat16,
+    tl.float8e4nv: torch.float8_e4m3fn,
+    tl.float8e4b8: torch.float8_e4m3fnuz,
+}
+
+
+@pytest.fixture
+def device():
+    """Where a test puts its tensors. Tests that only compile must not ask for it."""
+    torch.manual_seed(0)
+    if torch.cuda.is_available():
+        yield torch.device("cuda")
+    else:
+        with interpreting():
+            yield torch.device("cpu")
+
+
+@pytest.fixture
+def gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    torch.manual_seed(0)
+    return torch.device("cuda")
+
+
+@contextmanager
+def interpreting():
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        scope = interpreter._patch_lang(types.SimpleNamespace(__globals__={0: tl, 1: tl.core}))
+        patch.setattr(interpreter, "_patch_lang", lambda _: interpreter._LangPatchScope())
+        patch.setattr(JITFunction, "run", lambda f, *a, **k: _interpreted(f.fn).run(*a, **k))
+        patch.setattr(JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
+        patch.setattr(JITFunction, "__get__", _bind, raising=False)
+        # The interpreter's own casts round wrongly, and it multiplies bfloat16's bits as integers.
+        patch.setattr(interpreter, "_convert_float", _convert)
+        patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)
+        try:
+            yield
+        finally:
+            scope.restore()
+
+
+@cache
+def _interpreted(function):
+    return interpreter.InterpretedFunction(function)
+
+
+def _bind(function, tensor, _):
+    return function if tensor is None else types.MethodType(function, tensor)
+
+
+def _convert(data, source, target, _rounding=None):
+    bits = torch.from_numpy(np.array(data).reshape(-1).view(np.uint8))
+    values = bits.view(FLOATS[source]).float()
+    if target == tl.float8e4nv:
+        values = values.clamp(-448, 448)
+    bits = values.to(FLOATS[target]).view(torch.uint8).numpy()
+    return bits.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def _dot(_builder, a, b, total, *_):
+    a, b = (_convert(x.data, x.dtype.scalar, tl.float32).view(np.float32) for x in (a, b))
+    return interpreter.TensorHandle(
+        (a @ b + total.data).astype(total.data.dtype), total.dtype.scalar
+    )

@@ -1,0 +1,50 @@
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from rorqual.core.errors import ConfigError
+from rorqual.ops import fp8
+from rorqual.ops.kernels.launch import compile_only, launch, platform, wait_for_inputs
+from rorqual.ops.kernels.quantise import quantise_groups
+from rorqual.ops.platform import Platform
+
+
+@triton.jit
+def quantise(x, out, scales, POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr):
+    wait_for_inputs(PDL)
+    at = tl.arange(0, 8)[:, None] * 128 + tl.arange(0, 128)
+    values, scale = quantise_groups(tl.load(x + at), out.dtype.element_ty, POWER_OF_TWO)
+    tl.store(out + at, values)
+    tl.store(scales + tl.arange(0, 8), scale)
+
+
+def launch_quantise(x, dtype, power_of_two=False):
+    out, scales = torch.empty_like(x, dtype=dtype), x.new_empty((8, 1), dtype=torch.float32)
+    launch(quantise, (1,), x, out, scales, power_of_two)
+    return out, scales
+
+
+@pytest.mark.parametrize("power_of_two", [False, True])
+def test_quantising_matches_the_twin(device, power_of_two):
+    x = torch.randn(8, 128, device=device, dtype=torch.bfloat16)
+    x[3] = 0
+    values, scales = launch_quantise(x, platform().fp8_dtype, power_of_two)
+    wanted, wanted_scales = fp8.quantise(x, platform().fp8_dtype, power_of_two)
+    torch.testing.assert_close(scales, wanted_scales, atol=0, rtol=1e-6)
+    assert (values.float() != wanted.float()).float().mean() < 0.01
+
+
+def test_compiling_ahead_reports_each_variant_once_and_what_failed():
+    x = torch.empty(8, 128, device="meta")
+    for name, compiles in [("gfx942", True), ("sm90", True), ("sm80", False)]:
+        with compile_only(Platform.named(name)) as report:
+            assert platform().name == name
+            launch_quantise(x, platform().fp8_dtype)
+            launch_quantise(x, platform().fp8_dtype)
+        assert [(row.name, row.error is None) for row in report] == [("quantise", compiles)]
+
+
+def test_an_unknown_platform_is_refused():
+    with pytest.raises(ConfigError, match="sm90"):
+        Platform.named("h100")
