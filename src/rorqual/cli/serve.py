@@ -1,0 +1,22 @@
+"""`rorqual serve`."""
+
+import argparse
+
+from rorqual.cli.flags import add_serve_flags, api_key_from, config_from
+from rorqual.core.deployment import Deployment
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_serve_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    config = config_from(args)
+    if config.node_rank > 0:
+        from rorqual.engine.node import run_node
+
+        return run_node(Deployment.resolve(config))
+
+    from rorqual.server.run import serve
+
+    return serve(config, api_key_from(args))
