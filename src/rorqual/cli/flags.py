@@ -125,6 +125,17 @@ def api_key_from(args: argparse.Namespace) -> str | None:
     return key
 
 
+def at_least(least: int) -> Callable[[str], int]:
+    """An argparse type."""
+
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return integer
+
+
 def _argument(field: msgspec.structs.FieldInfo, text: str) -> dict[str, Any]:
     kind = field.type
     if type(None) in get_args(kind):

@@ -1,0 +1,36 @@
+"""What each supported GPU offers, for floors and for planning."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    platform: str
+    memory_gib: float  # as torch reports it
+    read_gb_s: float
+    bf16_tflops: float
+    fp8_tflops: float  # the bf16 rate where FP8 weights must be decoded first
+    link_gb_s: float  # to the node's other GPUs, one way
+
+    @property
+    def memory_bytes(self) -> int:
+        return int(self.memory_gib * 2**30)
+
+
+# The H100's rates are the highest measured on an SXM card, and the H800 and H200 have its cores.
+# The MI308X's compute is the MI300X's, scaled to 80 of 304 units. The rest are nominal peaks.
+GPUS = {
+    "a100": Gpu("sm80", 79.1, 2039, 312, 312, 300),
+    "h100": Gpu("sm90", 79.1, 3235, 828, 1590, 450),
+    "h800": Gpu("sm90", 79.1, 3235, 828, 1590, 200),
+    "h200": Gpu("sm90", 139.7, 4800, 828, 1590, 450),
+    "b200": Gpu("sm100", 178.3, 8000, 2250, 4500, 900),
+    "mi300x": Gpu("gfx942", 191.9, 5300, 1307, 2615, 448),
+    "mi308x": Gpu("gfx942", 191.9, 5300, 344, 688, 448),
+}
+GPUS_IN_A_NODE = 8
+
+
+def gpu_named(device_name: str) -> str | None:
+    """The key for a name that the driver gives, such as "NVIDIA H100 80GB HBM3"."""
+    words = device_name.lower().replace("-", " ").split()
+    return next((name for name in GPUS if name in words), None)

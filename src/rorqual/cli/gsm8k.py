@@ -1,0 +1,83 @@
+"""`rorqual bench gsm8k`."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import resource
+from pathlib import Path
+
+import msgspec
+
+from rorqual.cli.flags import API_KEY_VARIABLE, api_key_from, at_least
+from rorqual.core.errors import ConfigError, EngineError
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--data-path", type=Path, required=True, help="JSON Lines with question and answer")
+    add("--num-questions", type=at_least(1), default=200, metavar="N", help="(default: 200)")
+    add(
+        "--num-shots",
+        type=at_least(0),
+        metavar="N",
+        help="rows shown as examples, and so not asked (default: 5, or 0 with --chat)",
+    )
+    add("--parallel", type=at_least(1), default=64, metavar="N", help="clients (default: 64)")
+    add("--chat", action="store_true", help="ask through the chat template, and score the content")
+    add(
+        "--max-new-tokens",
+        type=at_least(1),
+        metavar="N",
+        help="(default: 512, or with --chat the rest of the context)",
+    )
+    add("--host", default="127.0.0.1", help="(default: 127.0.0.1)")
+    add("--port", type=int, default=30000, help="(default: 30000)")
+    add("--base-url", metavar="URL", help="instead of --host and --port")
+    add("--api-key", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
+    add("--json", action="store_true", help="print the score as JSON")
+
+
+def run(args: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from rorqual.bench.client import Server
+    from rorqual.bench.gsm8k import Prompting, evaluate, read_problems
+
+    server = Server(args.base_url or f"{args.host}:{args.port}", api_key_from(args))
+    rows = read_problems(args.data_path)
+    shots = (0 if args.chat else 5) if args.num_shots is None else args.num_shots
+    problems = rows[shots : shots + args.num_questions]
+    if not problems:
+        raise ConfigError(
+            f"{args.data_path} has {len(rows)} rows: none is left after {shots} shots"
+        )
+    if len(problems) < args.num_questions:
+        log.warning("%s has only %d questions after the shots", args.data_path, len(problems))
+    max_tokens = args.max_new_tokens or (None if args.chat else 512)
+    prompting = Prompting(rows[:shots], args.chat, max_tokens)
+
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a limit that it won't grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    console = Console(stderr=True)
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("GSM8K", total=len(problems))
+        work = evaluate(server, problems, prompting, args.parallel, lambda: bar.advance(task))
+        score = asyncio.run(work)
+
+    if args.json:
+        print(msgspec.json.encode(score).decode())
+    else:
+        print(f"Questions: {score.questions}")
+        print(f"Accuracy: {score.accuracy:.3f}")
+        print(f"Invalid: {score.invalid:.3f}")
+        print(f"Latency: {score.seconds:.3f} s")
+        print(f"Output throughput: {score.output_tokens_per_second:.1f} token/s")
+    if score.failed:
+        raise EngineError(f"{score.failed} requests failed; the first: {score.first_error}")
+    return 0
