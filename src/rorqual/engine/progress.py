@@ -1,0 +1,69 @@
+"""Each rank's progress in starting: bars on a terminal, and otherwise a log line now and then."""
+
+import logging
+import re
+import sys
+import threading
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.progress import Progress, TaskID
+
+_COUNT = re.compile(r"(.*?) *(\d+)/(\d+)")
+_LOG_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class StartupDisplay:
+    """Replicas share one, from their own threads."""
+
+    def __init__(self, *, wanted: bool) -> None:
+        self._on_terminal = wanted and sys.stderr is not None and sys.stderr.isatty()
+        self._lock = threading.Lock()
+        self._texts: dict[str, str] = {}
+        self._logged_at = time.monotonic()
+        self._bars: Progress | None = None
+        self._tasks: dict[str, TaskID] = {}
+
+    def show(self, who: str, text: str) -> None:
+        with self._lock:
+            self._texts[who] = text
+            if self._on_terminal:
+                self._draw(who, text)
+            elif time.monotonic() - self._logged_at > _LOG_SECONDS:
+                self._logged_at = time.monotonic()
+                log.info("%s", "; ".join(f"{name}: {last}" for name, last in self._texts.items()))
+
+    def remove(self, names: Iterable[str]) -> None:
+        with self._lock:
+            for who in names:
+                self._texts.pop(who, None)
+                if self._bars and who in self._tasks:
+                    self._bars.remove_task(self._tasks.pop(who))
+            if self._bars and not self._tasks:
+                self._bars.stop()
+                self._bars = None
+
+    def _draw(self, who: str, text: str) -> None:
+        self._bars = bars = self._bars or _start_bars()
+        if who not in self._tasks:
+            self._tasks[who] = bars.add_task(who, text=text)
+        count = _COUNT.fullmatch(text)
+        done, total = (int(count[2]), int(count[3])) if count else (0, 1)
+        bars.update(self._tasks[who], text=text, completed=done, total=total)
+
+
+def _start_bars() -> "Progress":
+    from rich.console import Console  # slow to import, and only terminals need it
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    name, text = (
+        TextColumn(f"{{task.{f}}}", markup=False) for f in ("description", "fields[text]")
+    )
+    console = Console(stderr=True)
+    bars = Progress(name, BarColumn(), text, console=console, transient=True, redirect_stdout=False)
+    bars.start()
+    return bars

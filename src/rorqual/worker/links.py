@@ -1,0 +1,59 @@
+"""Plans from rank 0 to the other ranks, and results back. No collective carries them, so that a
+rank can wait for work without using a CPU or its device."""
+
+from collections import deque
+
+import zmq
+from torch.distributed import Store
+
+from rorqual.core import wire
+from rorqual.core.plan import Plan, StepResult
+from rorqual.worker.messages import Assignment
+
+
+class ToFollowers:
+    def __init__(self, context: wire.Context, assignment: Assignment, store: Store) -> None:
+        """Returns once every other rank is listening."""
+        layout = assignment.deployment.layout
+        self._plans = wire.open_socket(context, zmq.XPUB)
+        self._plans.set(zmq.XPUB_VERBOSE, 1)
+        results = wire.open_socket(context, zmq.PULL)
+        self._results = wire.Receiver[tuple[int, StepResult]](results, tuple[int, StepResult])
+        self._unread: list[deque[StepResult]] = [deque() for _ in range(1, layout.attention_groups)]
+        for name, socket in (("plans", self._plans), ("results", results)):
+            if assignment.rendezvous:
+                socket.bind(wire.tcp(socket, assignment.rendezvous.listen_on, "*"))
+            else:
+                socket.bind(assignment.address(name))
+            store.set(name, socket.get_string(zmq.LAST_ENDPOINT))
+        for _ in range(1, layout.ranks):
+            self._plans.recv()  # a subscription
+
+    def send(self, plan: Plan | None) -> None:
+        self._plans.send(wire.encode(plan))
+
+    def gather(self) -> list[StepResult]:
+        while not all(self._unread):
+            group, result = self._results.wait()
+            self._unread[group - 1].append(result)
+        return [results.popleft() for results in self._unread]
+
+
+class ToLeader:
+    def __init__(self, context: wire.Context, assignment: Assignment, store: Store) -> None:
+        plans = wire.open_socket(context, zmq.SUB)
+        plans.subscribe(b"")
+        self._plans = wire.Receiver[Plan | None](plans, Plan | None)
+        self._results = wire.open_socket(context, zmq.PUSH)
+        for name, socket in (("plans", plans), ("results", self._results)):
+            address = store.get(name).decode()
+            if assignment.rendezvous:  # rank 0 may be listening on every interface
+                address = wire.tcp(socket, assignment.rendezvous.ip, address.rpartition(":")[2])
+            socket.reconnect_ivl = -1  # a stall is found and mended; a missed plan would not be
+            socket.connect(address)
+
+    def next_plan(self) -> Plan | None:
+        return self._plans.wait()
+
+    def answer(self, group: int, result: StepResult) -> None:
+        self._results.send(wire.encode((group, result)))

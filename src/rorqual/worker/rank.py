@@ -1,0 +1,64 @@
+"""A rank's life: join the others, load the model, then lead or follow."""
+
+import gc
+import os
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from rorqual.parallel.groups import PATIENCE, connect
+from rorqual.runner.startup import pick_device, start_runner
+from rorqual.worker.leader import Leader
+from rorqual.worker.links import ToFollowers, ToLeader
+from rorqual.worker.messages import Assignment
+from rorqual.worker.supervisor import Supervisor
+
+
+def run_rank(assignment: Assignment, index: int, supervisor: Supervisor) -> NoReturn:
+    deployment = assignment.deployment
+    config, layout = deployment.config, deployment.layout
+    per_node = layout.ranks // layout.nodes
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // (per_node * layout.replicas)))
+    device = pick_device(config, assignment.replica * per_node + index % per_node)
+
+    store = _open_store(assignment, index)
+    supervisor.progress("connecting")
+    interface = assignment.rendezvous.interface if assignment.rendezvous else None
+    comm = connect(config, layout, index, device, store, interface)
+    runner = start_runner(deployment, comm, device, supervisor.progress)
+    supervisor.progress("warmed up")
+    gc.collect()
+    gc.freeze()  # a full collection over torch's and Triton's objects lasts many steps
+
+    if index == 0:
+        alone = layout.ranks == 1
+        followers = None if alone else ToFollowers(supervisor.context, assignment, store)
+        Leader(assignment, supervisor, runner, followers).run()
+
+    leader = ToLeader(supervisor.context, assignment, store)
+    group = comm.rank.group.index
+    answers = group > 0 and comm.rank.heads.index == 0
+    while True:
+        result = runner.step(leader.next_plan())
+        if result and answers:
+            leader.answer(group, result)
+
+
+def _open_store(assignment: Assignment, index: int) -> dist.Store:
+    """On one node the store is a file, so that nothing listens for it."""
+    store: dist.Store
+    if rendezvous := assignment.rendezvous:
+        store = dist.TCPStore(
+            rendezvous.ip,
+            rendezvous.store_port,
+            is_master=index == 0,
+            wait_for_workers=False,
+            master_listen_fd=rendezvous.store_fd if index == 0 else None,
+            timeout=PATIENCE,
+        )
+    else:
+        store = dist.FileStore(str(assignment.folder / "store"))
+        store.set_timeout(PATIENCE)
+    return store

@@ -1,0 +1,110 @@
+"""Real servers for tests, each on a free port and gone afterwards."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import psutil
+
+from tests.data import POCKET
+
+PATIENCE = 400  # seconds; a start takes a few, unless the machine is very busy
+_CLIENT = httpx.Client(timeout=60, headers={"Connection": "close"})  # making one takes 20 ms
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=PATIENCE):
+    """Polls until `condition()` is true, and returns its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+def running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+    log_file: Path
+
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def health(self):
+        """The status of /health, or None while nothing listens."""
+        try:
+            return _CLIENT.get(f"{self.url}/health").status_code
+        except httpx.TransportError:
+            return None
+
+    def wait_ready(self):
+        eventually(lambda: self.process.poll() is not None or self.health() == 200)
+        assert self.process.poll() is None, f"the server exited:\n{self.log()}"
+
+    def workers(self):
+        return [child.pid for child in psutil.Process(self.process.pid).children()]
+
+
+@contextlib.contextmanager
+def serve(*flags, env=None, wait=True, prefix=()):
+    """Runs `python -m rorqual.launch_server`, on pocket-r1 unless the flags name a model.
+
+    `env` adds to the environment, `wait=False` yields at once, and `prefix` is a command to run
+    it under. The log is printed if the block fails.
+    """
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        log_file = Path(folder, "log")
+        defaults = ["--model-path", POCKET, "--file-storage-path", Path(folder, "storage")]
+        words = [*prefix, sys.executable, "-m", "rorqual.launch_server", *defaults, *flags]
+        with log_file.open("wb") as log:
+            process = subprocess.Popen(
+                [*map(str, words), "--port", str(port)],  # of a repeated flag, the last wins
+                env=os.environ | {"TMPDIR": folder} | (env or {}),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+        server = Server(f"http://127.0.0.1:{port}", process, log_file)
+        try:
+            if wait:
+                server.wait_ready()
+            yield server
+        except BaseException:
+            print(server.log())
+            raise
+        finally:
+            process.kill()  # its workers die with it
+            process.wait()
+
+
+@contextlib.contextmanager
+def serve_nodes(*flags, env=None, wait=True):
+    """Two nodes on this machine. Yields both; the first serves the API."""
+    shared = [*flags, "--nnodes", 2, "--dist-init-addr", f"127.0.0.1:{free_port()}"]
+    with (
+        serve(*shared, "--node-rank", 0, env=env, wait=False) as head,
+        serve(*shared, "--node-rank", 1, env=env, wait=False) as other,
+    ):
+        if wait:
+            head.wait_ready()
+        yield head, other
