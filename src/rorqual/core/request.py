@@ -37,7 +37,8 @@ class Guide(msgspec.Struct, frozen=True, kw_only=True):
     """Limits on what may be sampled that only the host can work out."""
 
     grammar: str | None = None  # in llguidance's own form; it ends with one of the stop token ids
-    think_end_id: int | None = None  # set while reasoning is open; the grammar starts after it
+    think_start_id: int | None = None  # set if the first token may open reasoning
+    think_end_id: int | None = None  # set while reasoning is or may be open; the grammar waits
     thinking_budget: int | None = None
 
 

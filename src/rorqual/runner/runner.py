@@ -1,0 +1,169 @@
+"""Carries out plans on one device, a step ahead of the results that it returns."""
+
+import logging
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from rorqual.core.deployment import Deployment
+from rorqual.core.plan import NO_TOKEN, Admission, Capacity, GroupPlan, Plan, StepResult
+from rorqual.core.request import LogprobQuery
+from rorqual.models.transformer import Model
+from rorqual.ops.batch import upload
+from rorqual.runner.graphs import Graphs
+from rorqual.runner.guides import Guided, Guides
+from rorqual.runner.inputs import Stager
+from rorqual.runner.logprobs import Scores, score_outputs, score_prompts
+from rorqual.runner.state import DeviceState
+from rorqual.runner.step import Step
+from rorqual.runner.transfer import Readback
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+@dataclass
+class _Launched:
+    """A step whose result has not been read. The dicts are keyed by segment."""
+
+    plan: GroupPlan
+    longest_run: int
+    runs: Readback  # the trees', then the chunks'
+    scores: tuple[Scores, Scores] | None
+    guided: dict[int, Guided]
+    errors: dict[int, str]
+
+    def read(self) -> StepResult:
+        trees, chunks, runs = len(self.plan.tree_rows), len(self.plan.chunks), self.runs.get()
+        tokens = np.full((trees + chunks, self.longest_run), NO_TOKEN, np.int32)
+        if trees:
+            tokens[:trees] = runs[0][:trees]
+        if chunks:
+            tokens[trees:, :1] = runs[-1]
+        for segment, guided in self.guided.items():
+            guided.advance([token for token in tokens[segment].tolist() if token >= 0])
+            if guided.error:
+                self.errors[segment] = guided.error
+        outputs, prompts = (scores.read() for scores in self.scores) if self.scores else ({}, {})
+        return StepResult(tokens, outputs, prompts, self.errors)
+
+
+class Runner:
+    def __init__(
+        self, deployment: Deployment, model: Model, capacity: Capacity, guides: Guides | None = None
+    ) -> None:
+        """Only the rank that decides its attention group's tokens needs `guides`."""
+        self.model, self.capacity = model, capacity
+        self.state = DeviceState(model, capacity, deployment.tree)
+        self.graphs: Graphs | None = None
+        group = model.comm.rank.group
+        self._group = group.index
+        self._stager = Stager(capacity, deployment.tree, group.index, group.count, model.device)
+        self._guides = guides
+        self._launched: _Launched | None = None
+        self._masks_are_set = False
+        # By row, for the few requests that need them:
+        self._guided: dict[int, Guided] = {}
+        self._queries: dict[int, LogprobQuery] = {}
+        self._errors: dict[int, str] = {}
+
+    @torch.inference_mode()
+    def step(self, plan: Plan | None) -> StepResult | None:
+        """Launches `plan`, and returns the result of the plan before it.
+
+        That result is read while the device runs the forward pass, in time for the grammars to
+        catch up before the sampler needs their masks.
+        """
+        earlier, self._launched = self._launched, None
+        if plan is None:
+            return earlier.read() if earlier else None
+        ours = plan.groups[self._group]
+        self._update_rows(ours)
+        guided = _by_segment(self._guided, ours, sampling_only=True)
+        bucket = self.graphs.bucket_for(plan) if self.graphs else None
+        inputs = self._stager.stage(plan, bucket)
+        captured = self.graphs.get(plan.shape, bucket) if self.graphs else None
+        step = captured or Step(self.model, self.state, inputs)
+
+        step.draft()
+        has_drafts = guided and plan.shape.steps
+        drafts = Readback(step.tree.tokens, step.tree.parents) if has_drafts else None
+        step.forward()
+        result = earlier.read() if earlier else None
+        self._set_masks(guided, drafts, len(ours.tree_rows), step)
+        step.sample()
+
+        runs = Readback(*(runs.tokens for runs in (step.tree_runs, step.chunk_runs) if runs))
+        scores = None
+        if queries := _by_segment(self._queries, ours):
+            arguments = (self.model, step, ours, queries)
+            scores = (score_outputs(*arguments), score_prompts(*arguments))
+        errors = _by_segment(self._errors, ours)
+        self._launched = _Launched(ours, plan.shape.longest_run, runs, scores, guided, errors)
+        return result
+
+    @torch.inference_mode()
+    def capture(self, plan: Plan) -> None:
+        """From now on, steps like `plan` are replayed. One must have run, to load its kernels."""
+        if self.graphs and (bucket := self.graphs.bucket_for(plan)):
+            self.graphs.capture(self._stager.stage(plan, bucket), bucket)
+
+    def _update_rows(self, plan: GroupPlan) -> None:
+        for row in plan.released:
+            for by_row in (self._guided, self._queries, self._errors):
+                by_row.pop(row, None)
+        self.state.write_pages(plan)
+        if plan.admitted:
+            self._admit(plan.admitted)
+
+    def _admit(self, admissions: list[Admission]) -> None:
+        try:
+            self.state.admit(admissions)
+        except (ValueError, OverflowError, IndexError) as error:
+            if len(admissions) > 1:  # find which it was, so that it fails alone
+                for admission in admissions:
+                    self._admit([admission])
+                return
+            log.exception("request %d could not be admitted", admissions[0].request.id)
+            self._errors[admissions[0].row] = f"the request could not be started: {error}"
+            return
+        for admission in admissions:
+            if admission.request.logprobs:
+                self._queries[admission.row] = admission.request.logprobs
+            if admission.request.guide and self._guides:
+                self._guided[admission.row] = self._guides.open(admission.request)
+
+    def _set_masks(
+        self, guided: dict[int, Guided], drafts: Readback | None, trees: int, step: Step
+    ) -> None:
+        masks, rows, width = self.state.masks, step.inputs.rows, step.inputs.shape.nodes
+        if self._masks_are_set:
+            masks.active.zero_()
+        self._masks_are_set = bool(guided)
+        if not guided or not self._guides:
+            return
+        tokens, parents = drafts.get() if drafts else (None, None)
+        first_chunk = 0 if rows is None else len(rows) * width
+        asked, nodes = [], list[int]()
+        for segment, guide in guided.items():
+            if segment < trees and tokens is not None and parents is not None:
+                asked.append((guide, tokens[segment].tolist(), parents[segment].tolist()))
+            else:
+                asked.append((guide, [NO_TOKEN], [-1]))
+            first = segment * width if segment < trees else first_chunk + segment - trees
+            nodes += range(first, first + len(asked[-1][1]))
+        at = upload(nodes, self.model.device, np.int64)
+        masks.words[at] = upload(np.concatenate(self._guides.masks(asked)), self.model.device)
+        masks.active.index_fill_(0, at, 1)
+
+
+def _by_segment(
+    by_row: dict[int, T], plan: GroupPlan, *, sampling_only: bool = False
+) -> dict[int, T]:
+    if not by_row:
+        return {}
+    chunks = [c.row if c.next_token is None or not sampling_only else None for c in plan.chunks]
+    rows = plan.tree_rows.tolist() + chunks
+    return {segment: by_row[row] for segment, row in enumerate(rows) if row in by_row}

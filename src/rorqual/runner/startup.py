@@ -1,0 +1,161 @@
+"""From a deployment to a warm runner. Every rank does this at once."""
+
+from collections.abc import Callable, Iterable
+
+import msgspec
+import psutil
+import torch
+
+from rorqual.core.config import Config
+from rorqual.core.deployment import Deployment
+from rorqual.core.errors import ConfigError
+from rorqual.core.plan import Capacity, Plan
+from rorqual.models.loading import META, build_model
+from rorqual.models.transformer import Model
+from rorqual.ops.interface import Ops
+from rorqual.ops.platform import Platform
+from rorqual.parallel.comm import Comm
+from rorqual.runner import memory
+from rorqual.runner.graphs import Graphs
+from rorqual.runner.guides import Guides
+from rorqual.runner.rehearsal import Rehearsal, rehearse
+from rorqual.runner.runner import Runner
+
+Progress = Callable[[str], None]
+
+# Graphs, loaded kernels and fragmentation take memory that the measurement does not see.
+_UNMEASURED = 3 * memory.GIB // 2
+
+
+def pick_device(config: Config, local_rank: int) -> torch.device:
+    gpus = torch.cuda.device_count() if config.device != "cpu" else 0
+    if not gpus:
+        if config.device == "cuda":
+            raise ConfigError("--device cuda was asked for, but torch sees no GPU")
+        return torch.device("cpu")
+    ranks = _local_ranks(config)
+    if ranks > gpus and config.dist_backend != "gloo":
+        raise ConfigError(f"--tp and --dp need {ranks} GPUs on this node, and it has {gpus}")
+    device = torch.device("cuda", local_rank % gpus)
+    torch.cuda.set_device(device)
+    return device
+
+
+def start_runner(
+    deployment: Deployment,
+    comm: Comm,
+    device: torch.device,
+    progress: Progress = lambda text: None,
+    ops: Ops | None = None,
+) -> Runner:
+    platform, on_gpu = Platform.of(device), device.type == "cuda"
+    ops = ops or _bind_ops(on_gpu)
+    free = comm.world.least(_free_bytes(deployment.config, device))
+    unloaded = build_model(deployment, comm, ops, platform, META)
+    memory.fit(deployment, unloaded, free, workspace=0, on_gpu=on_gpu)
+    if on_gpu:
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+        progress("compiling kernels")
+        _compile_ahead(deployment, comm, ops, platform)
+
+    model = build_model(deployment, comm, ops, platform, device, progress)
+    progress("sizing the KV pool")
+    workspace = _measure_workspace(deployment, model, free) if on_gpu else 0
+    fits = memory.fit(deployment, model, free, workspace, on_gpu=on_gpu)
+    capacity = memory.capacity_for(deployment, comm.world.least(fits.tokens), on_gpu=on_gpu)
+    if comm.rank.world.index == 0:
+        memory.report(deployment, model, capacity, free)
+
+    guides = Guides(deployment) if comm.rank.heads.index == 0 else None
+    runner = Runner(deployment, model, capacity, guides)
+    _warm_up(deployment, runner, progress)
+    return runner
+
+
+def _bind_ops(on_gpu: bool) -> Ops:
+    if not on_gpu:
+        return Ops()
+    from rorqual.ops.kernels.interface import KernelOps  # a CPU needs no Triton
+
+    return KernelOps()
+
+
+def _compile_ahead(deployment: Deployment, comm: Comm, ops: Ops, platform: Platform) -> None:
+    """In parallel; the warm-up would compile the same kernels one by one."""
+    from rorqual.ops.kernels.launch import compile_only
+
+    with compile_only(platform) as kernels:
+        rehearse(deployment, Comm.unconnected(comm.rank), ops, platform)
+    for kernel in kernels:
+        if kernel.error:
+            raise ConfigError(f"{kernel.name} cannot run on {platform.name}: {kernel.error}")
+
+
+def _local_ranks(config: Config) -> int:
+    return config.tp_size * (1 if config.enable_dp_attention else config.dp_size) // config.nnodes
+
+
+def _free_bytes(config: Config, device: torch.device) -> int:
+    """This rank's share, where ranks share a device."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // _local_ranks(config)
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0] // -(-_local_ranks(config) // torch.cuda.device_count())
+
+
+def _measure_workspace(deployment: Deployment, model: Model, free: int) -> int:
+    """The bytes that row state, the largest step and the graphs' own pool take."""
+    most = memory.fit(deployment, model, free, workspace=0).tokens
+    capacity = memory.capacity_for(deployment, model.comm.world.least(most))
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    try:
+        runner = Runner(deployment, model, msgspec.structs.replace(capacity, pages=0))
+        rehearsal = Rehearsal(deployment, capacity)
+        state = torch.cuda.memory_reserved() - before
+        largest_graph = next(rehearsal.decodes(_largest_graph(deployment.config, capacity)))
+        steps = _peak_bytes(runner, [largest_graph]) + _peak_bytes(runner, rehearsal.worst_case())
+    except torch.OutOfMemoryError:
+        raise memory.DoesNotFit(
+            "the weights fit, but the largest step does not: "
+            "lower --chunked-prefill-size or --max-running-requests, or raise --tp"
+        ) from None
+    del runner
+    torch.cuda.empty_cache()
+    return (before - model.weight_bytes) + state + steps + _UNMEASURED
+
+
+def _peak_bytes(runner: Runner, plans: Iterable[Plan]) -> int:
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for plan in plans:
+        _run_alone(runner, plan)
+    return torch.cuda.memory_reserved() - before
+
+
+def _largest_graph(config: Config, capacity: Capacity) -> int:
+    return min(config.cuda_graph_max_bs or capacity.rows, capacity.rows)
+
+
+def _warm_up(deployment: Deployment, runner: Runner, progress: Progress) -> None:
+    config, rehearsal = deployment.config, Rehearsal(deployment, runner.capacity)
+    plans, captured = list(rehearsal.every_option()), list[Plan]()
+    if runner.model.device.type == "cuda":
+        plans += [*rehearsal.worst_case(), *rehearsal.prefills(), *rehearsal.decodes()]
+        if not config.disable_cuda_graph and config.dist_backend != "gloo":
+            largest = _largest_graph(config, runner.capacity)
+            runner.graphs = Graphs(runner.model, runner.state, largest, deployment.tree)
+            captured = list(rehearsal.decodes(largest))
+
+    total = len(plans) + len(captured)
+    for done, plan in enumerate([*plans, *captured]):
+        progress(f"warming up {done + 1}/{total}")
+        if done >= len(plans):
+            runner.capture(plan)
+        _run_alone(runner, plan)
+
+
+def _run_alone(runner: Runner, plan: Plan) -> None:
+    runner.step(plan)
+    runner.step(None)
+    runner.state.rows.lengths.zero_()  # or the made-up rows would outgrow the context

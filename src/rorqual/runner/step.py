@@ -1,0 +1,138 @@
+"""One step on the device: draft, forward, sample. Nothing in it waits for the device."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from rorqual.core.plan import NO_TOKEN, NULL_ROW
+from rorqual.core.tree import PLAIN
+from rorqual.models.transformer import Model
+from rorqual.ops.batch import Batch, Trees
+from rorqual.ops.state import TokenMasks, Tree
+from rorqual.ops.twins.attention import slots_of
+from rorqual.runner.drafting import draft
+from rorqual.runner.inputs import ChunkInputs, StepInputs
+from rorqual.runner.state import DeviceState
+
+
+class Runs(NamedTuple):
+    """What some trees emitted, each [trees, longest run]."""
+
+    tokens: Tensor
+    path: Tensor  # the node that emitted each token
+
+
+class _Verdict(NamedTuple):
+    runs: Runs
+    sampled: Tensor  # at every node
+    last: Tensor
+
+
+class Step:
+    """Each stage can be captured as a graph. Between them, the host may prepare grammar masks."""
+
+    tree: Tree  # after `draft`, or with no drafts after `forward`
+    hidden: Tensor  # after `forward`
+    tree_runs: Runs | None = None  # these two after `sample`
+    chunk_runs: Runs | None = None
+
+    def __init__(
+        self, model: Model, state: DeviceState, inputs: StepInputs, hidden: Tensor | None = None
+    ) -> None:
+        """`hidden` is a buffer to keep the hidden states in."""
+        self.inputs = inputs
+        self._model, self._ops, self._state = model, model.ops, state
+        self._hidden_buffer = hidden
+
+    def draft(self) -> None:
+        inputs, state = self.inputs, self._state
+        if inputs.shape.steps and inputs.rows is not None:
+            candidates = draft(self._model, state, inputs)
+            self.tree = self._ops.prune(state.rows, inputs.rows, candidates, inputs.shape)
+
+    def forward(self) -> None:
+        inputs, table = self.inputs, self._state.rows
+        parts, trees, chunks = [], None, None
+        if (rows := inputs.rows) is not None:
+            if not inputs.shape.steps:
+                self.tree = self._ops.prune(table, rows, None, PLAIN)
+            context, positions, slots = self._ops.place(table, rows, self.tree.depths, 0)
+            trees = Trees(rows, context, self.tree.masks, inputs.shape.nodes)
+            parts.append((self.tree.tokens.flatten(), positions, slots))
+        if prefill := inputs.prefill:
+            chunks = prefill.chunks
+            slots = slots_of(table.page_table, table.page_size, prefill.rows, prefill.positions)
+            parts.append((prefill.tokens, prefill.positions, slots))
+
+        tokens, positions, slots = (_join(list(part)) for part in zip(*parts))
+        pages = (table.page_table, table.page_size)
+        self._batch = Batch(positions, slots, *pages, trees, chunks, *inputs.target)
+        self.hidden = self._model(tokens, self._state.cache, self._batch)
+        if self._hidden_buffer is not None:
+            self.hidden = self._hidden_buffer[: len(tokens)].copy_(self.hidden)
+
+    def sample(self) -> None:
+        batch, prefill, state, shape = (
+            self._batch,
+            self.inputs.prefill,
+            self._state,
+            self.inputs.shape,
+        )
+        split = batch.tree_tokens
+        sampled_at = [self.hidden[:split]] if batch.trees else []
+        if prefill:
+            sampled_at.append(self.hidden[split + prefill.ends])
+        logits = self._model.logits(_join(sampled_at))
+
+        next_tokens, rows, last = [], [], []
+        if trees := batch.trees:
+            verdict = self._verify(
+                logits, 0, trees.rows, trees.context, self.tree, shape.longest_run
+            )
+            self.tree_runs = verdict.runs
+            next_tokens.append(verdict.sampled.flatten())
+            rows.append(trees.rows)
+            last.append(verdict.last)
+        if prefill:
+            verdict = self._verify(logits, split, prefill.sampling_rows, *self._roots(prefill), 1)
+            self.chunk_runs = verdict.runs
+            known = prefill.next_tokens[prefill.ends]
+            at_ends = torch.where(known == NO_TOKEN, verdict.sampled[:, 0], known)
+            next_tokens.append(prefill.next_tokens.index_put((prefill.ends,), at_ends))
+            rows.append(prefill.sampling_rows)
+            last.append(split + prefill.ends)
+
+        if mtp := self._model.mtp:
+            # On the accepted path a node's sample is its child, so these are the true entries.
+            x = mtp.project(self._model.embed(_join(next_tokens)), self.hidden)
+            mtp.attention.write_cache(x, state.cache[-1], batch)
+            state.draft_inputs[_join(rows)] = x[_join(last)]
+        if trees and self.tree_runs and shape.topk > 1:  # a chain is accepted where it lies
+            self._ops.compact(
+                state.cache, state.rows, trees.rows, trees.context, self.tree_runs.path
+            )
+
+    def _roots(self, prefill: ChunkInputs) -> tuple[Tensor, Tree]:
+        """Makes the last token of each finished prefill the root of a one-node tree."""
+        table, rows = self._state.rows, prefill.sampling_rows
+        context = prefill.positions[prefill.ends] * (rows != NULL_ROW)
+        table.lengths[rows] = context
+        table.pending[rows] = prefill.tokens[prefill.ends]
+        return context, self._ops.prune(table, rows, None, PLAIN)
+
+    def _verify(
+        self, logits: Tensor, first: int, rows: Tensor, context: Tensor, tree: Tree, longest: int
+    ) -> _Verdict:
+        """The trees' nodes are rows `first` onwards of the logits and of the masks."""
+        state, nodes = self._state, slice(first, first + tree.tokens.numel())
+        masks = TokenMasks(state.masks.active[nodes], state.masks.words[nodes])
+        sampled = self._ops.sample(logits[nodes], rows, context, tree, state.sampling, masks)
+        sampled = self._model.comm.heads.broadcast(sampled)  # one rank decides for its group
+        emitted = rows.new_empty(len(rows), longest)
+        path, last = self._ops.accept(state.rows, state.sampling, rows, tree, sampled, emitted)
+        return _Verdict(Runs(emitted, path), sampled, last)
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -1,0 +1,89 @@
+"""A request, as the scheduler follows it."""
+
+from dataclasses import dataclass, field, replace
+
+import msgspec
+
+from rorqual.core.plan import FAULT, NULL_ROW, Chunk
+from rorqual.core.request import Finish, Request
+from rorqual.scheduler.pages import Lease
+
+STOP, LENGTH, ABORT = Finish("stop"), Finish("length"), Finish("abort")
+NOT_FINITE = Finish("error", "the model's logits were not finite (NaN or infinity)")
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One stay on a row. Preemption ends it, and the request goes on as `resumed()`."""
+
+    request: Request
+    arrival: int
+    tokens: list[int]  # the prompt, and the output that has come back from the device
+    limit: int  # of len(tokens)
+    score_from: int | None  # the next prompt token whose logprob is owed
+    preemptions: int = 0
+    owes_cache_report: bool = True
+
+    row: int = NULL_ROW  # again NULL_ROW once released, so that steps in flight are ignored
+    lease: Lease = field(default_factory=Lease)
+    reused: int = 0  # tokens that came from the prefix cache
+    planned: int = 0  # prefill tokens sent to the device
+    computed: int = 0  # and those known to be done
+    prefilled: bool = False
+    refused_at: int = -1  # the pages that were available when it last did not fit
+
+    @classmethod
+    def of(cls, request: Request, arrival: int) -> "Sequence":
+        score_from = request.logprobs.prompt_from if request.logprobs else None
+        if request.output or (score_from or 0) >= len(request.prompt):
+            score_from = None
+        limit = len(request.prompt) + request.max_tokens
+        return cls(request, arrival, request.prompt + request.output, limit, score_from)
+
+    def resumed(self) -> "Sequence":
+        output = self.tokens[len(self.request.prompt) :]
+        request = msgspec.structs.replace(self.request, output=output)
+        return replace(
+            Sequence(request, self.arrival, self.tokens, self.limit, self.score_from),
+            preemptions=self.preemptions + 1,
+            owes_cache_report=self.owes_cache_report,
+        )
+
+    @property
+    def priority(self) -> tuple[bool, int]:
+        """The greatest is preempted first."""
+        return self.request.background, self.arrival
+
+    @property
+    def unplanned(self) -> int:
+        return len(self.tokens) - self.planned
+
+    @property
+    def reusable(self) -> int:
+        """The last token must run to give logits, and so must any before a token to be scored."""
+        return (self.score_from or len(self.tokens)) - 1
+
+    @property
+    def cached(self) -> int:
+        """The tokens whose cache entries are known to be written."""
+        return len(self.tokens) - 1 if self.prefilled else self.computed
+
+    def next_chunk(self, size: int) -> Chunk:
+        start, self.planned = self.planned, self.planned + size
+        following = self.tokens[self.planned] if self.unplanned else None
+        return Chunk(self.row, start, self.tokens[start : self.planned], following, self.score_from)
+
+    def commit(self, run: list[int]) -> tuple[list[int], Finish | None]:
+        """Appends a run up to whichever end comes first in it, and drops the overshoot."""
+        start, finish = len(self.tokens), None
+        for token in run[: self.limit - start]:
+            if token == FAULT:
+                finish = NOT_FINITE
+                break
+            self.tokens.append(token)
+            if token in self.request.stop_token_ids:
+                finish = STOP
+                break
+        if finish is None and len(self.tokens) >= self.limit:
+            finish = LENGTH
+        return self.tokens[start:], finish
