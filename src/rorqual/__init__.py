@@ -1,3 +1,41 @@
 """A fast inference server for DeepSeek-V3 and R1."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from rorqual.core.errors import (
+    ConfigError,
+    EngineError,
+    OverloadedError,
+    RequestError,
+    RorqualError,
+)
+
+if TYPE_CHECKING:
+    from rorqual.core.request import TokenLogprob
+    from rorqual.engine.choice import Completion
+    from rorqual.engine.engine import Engine
+    from rorqual.engine.params import Chat, Params
+    from rorqual.text.reply import ToolCall
+
 __version__ = "0.1.0"
+__all__ = [
+    "Chat", "Completion", "ConfigError", "Engine", "EngineError", "OverloadedError", "Params",
+    "RequestError", "RorqualError", "TokenLogprob", "ToolCall",
+]  # fmt: skip
+
+# Imported on first use, so that the command line and the workers don't pay for them.
+_MODULES = {
+    "Chat": "engine.params",
+    "Completion": "engine.choice",
+    "Engine": "engine.engine",
+    "Params": "engine.params",
+    "TokenLogprob": "core.request",
+    "ToolCall": "text.reply",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'rorqual' has no attribute {name!r}")
+    return getattr(import_module(f"rorqual.{_MODULES[name]}"), name)

@@ -1,0 +1,194 @@
+"""One sequence's tokens, turned into what its caller sees."""
+
+import time
+from typing import Literal
+
+import msgspec
+
+from rorqual.core.request import Output, TokenLogprob
+from rorqual.engine.intake import Prepared
+from rorqual.engine.params import Chat
+from rorqual.text.reply import ReplyParser, ToolCall, add_call
+from rorqual.text.stops import Piece, Stops
+from rorqual.text.tokenizer import Detokenizer, Tokenizer
+
+FinishReason = Literal["stop", "length", "tool_calls", "abort", "error"]
+
+
+class Completion(msgspec.Struct, kw_only=True):
+    """A whole reply or, in a stream, what is new of one. Counts are always totals so far."""
+
+    index: int = 0
+    text: str = ""  # of a chat, only the answer
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    token_ids: list[int] = []
+    logprobs: list[TokenLogprob] = []  # one for each of `token_ids`, if asked for
+    prompt_token_ids: list[int] = []  # this and the next come with a stream's first delta
+    prompt_logprobs: list[TokenLogprob] = []
+
+    finish_reason: FinishReason | None = None
+    matched_stop: int | str | None = None
+    error: str | None = None
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    spec_verify_ct: int = 0  # decode steps
+    preemptions: int = 0
+
+    @property
+    def spec_accept_length(self) -> float | None:
+        """Tokens per decode step. The first token comes from the prefill, and is left out."""
+        return (self.completion_tokens - 1) / self.spec_verify_ct if self.spec_verify_ct else None
+
+
+def joined(deltas: list[Completion]) -> Completion:
+    calls: list[ToolCall] = []
+    for delta in deltas:
+        for call in delta.tool_calls:
+            add_call(calls, msgspec.structs.replace(call))
+    return msgspec.structs.replace(
+        deltas[-1],
+        text="".join(delta.text for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=calls,
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+        prompt_token_ids=deltas[0].prompt_token_ids,
+        prompt_logprobs=deltas[0].prompt_logprobs,
+    )
+
+
+class Choice:
+    """Whichever end comes first in token order decides, and what follows it is dropped.
+
+    What is new gathers in one delta until it is taken, so a slow reader costs no more than the
+    reply itself.
+    """
+
+    def __init__(
+        self, index: int, prepared: Prepared, tokenizer: Tokenizer | None, interval: int
+    ) -> None:
+        job, params = prepared.job, prepared.job.params
+        self.request = prepared.request
+        self.label = job.label
+        self.finish_reason: FinishReason | None = None
+        self.tokens = self.cached_tokens = 0
+        self.submitted_at = self.heard_at = time.monotonic()
+
+        self._index = index
+        self._interval = params.stream_interval or interval
+        self._keep_stop = params.no_stop_trim
+        self._thinking = prepared.thinking
+        self._verify_steps = self._preemptions = 0
+        self._first: Completion | None = None
+        self._delta = Completion(index=index, prompt_token_ids=self.request.prompt)
+
+        strings = [params.stop] if isinstance(params.stop, str) else params.stop
+        self._stops = Stops(strings, keep=params.no_stop_trim) if strings else None
+        self._detokenizer: Detokenizer | None = None
+        self._parser: ReplyParser | None = None
+        if not tokenizer:
+            return
+        hidden = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        if isinstance(job.prompt, Chat):
+            tools = prepared.tool_format
+            if tools:
+                hidden -= {tokenizer.added_ids[marker] for marker in tools.markers}
+            self._parser = ReplyParser(
+                prepared.thinking,
+                tools,
+                tokenizer.added_ids,
+                separate_reasoning=job.prompt.separate_reasoning,
+                verbatim=params.regex is not None or params.ebnf is not None,
+            )
+        self._detokenizer = Detokenizer(tokenizer, hidden)
+
+    @property
+    def has_news(self) -> bool:
+        return self._first is not None or self._due
+
+    @property
+    def _due(self) -> bool:
+        gathered = len(self._delta.token_ids)
+        return gathered >= self._interval or self.finish_reason is not None
+
+    def absorb(self, output: Output) -> None:
+        self._verify_steps += output.verify_steps
+        self._preemptions += output.preemptions
+        if output.cached_tokens is not None:
+            self.cached_tokens = output.cached_tokens
+        if output.prompt_logprobs:
+            self._delta.prompt_logprobs += output.prompt_logprobs
+        for position, token in enumerate(output.tokens):
+            if output.logprobs:
+                self._delta.logprobs.append(output.logprobs[position])
+            self._add(token)
+            if self.finish_reason:
+                return
+            if self.tokens == 1 and self.request.max_tokens > 1:
+                self._first = self._cut()  # clients time the first token by its own event
+        if finish := output.finish:
+            self.finish(finish.reason, error=finish.message if finish.reason == "error" else None)
+
+    def finish(
+        self, reason: FinishReason, matched: int | str | None = None, error: str | None = None
+    ) -> None:
+        if self._detokenizer and not isinstance(matched, str):
+            held = self._stops.flush() if self._stops else []
+            rest = self._detokenizer.flush()
+            self._show([*held, (-1, rest)] if rest else held)
+        if self._parser:
+            self._parser.finish(self._delta)
+            if reason == "stop" and self._parser.calls:
+                reason = "tool_calls"
+        self.finish_reason = self._delta.finish_reason = reason
+        self._delta.matched_stop, self._delta.error = matched, error
+
+    def fail(self, error: str) -> None:
+        self._detokenizer = self._parser = None  # either may be what failed
+        self.finish("error", error=error)
+
+    def take(self) -> list[Completion]:
+        first, self._first = self._first, None
+        deltas = [first] if first else []
+        if self._due:
+            deltas.append(self._cut())
+        return deltas
+
+    def _add(self, token: int) -> None:
+        self.tokens += 1
+        self._delta.token_ids.append(token)
+        is_stop = token in self.request.stop_token_ids
+        if not is_stop:
+            self._thinking = self._thinking.after(token)
+        if self._detokenizer and (self._keep_stop or not is_stop):
+            text = self._detokenizer.feed(token)
+            if not self._stops:
+                self._show([(token, text)])
+            else:
+                armed = self.tokens >= self.request.min_tokens
+                self._show(self._stops.feed(token, text, armed=armed))
+                if self._stops.matched:
+                    return self.finish("stop", self._stops.matched)
+        if is_stop:
+            self.finish("stop", token)
+
+    def _show(self, pieces: list[Piece]) -> None:
+        for token, text in pieces:
+            if self._parser:
+                self._parser.feed(token, text, self._delta)
+            else:
+                self._delta.text += text
+
+    def _cut(self) -> Completion:
+        delta, self._delta = self._delta, Completion(index=self._index)
+        delta.prompt_tokens = len(self.request.prompt)
+        delta.completion_tokens = self.tokens
+        delta.cached_tokens = self.cached_tokens
+        delta.reasoning_tokens = self._thinking.tokens
+        delta.spec_verify_ct = self._verify_steps if self.tokens > 1 else 0
+        delta.preemptions = self._preemptions
+        return delta

@@ -1,0 +1,46 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+
+from starlette.exceptions import HTTPException
+
+from rorqual.core.errors import EngineError, OverloadedError, RequestError, RorqualError
+
+log = logging.getLogger(__name__)
+
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class HttpError(RorqualError):
+    def __init__(self, status: int, message: str | None, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.param = param
+
+    @classmethod
+    def of(cls, error: Exception) -> "HttpError":
+        match error:
+            case HttpError():
+                return error
+            case RequestError():
+                return cls(400, str(error), error.param)
+            case OverloadedError():
+                return cls(429, str(error))
+            case EngineError():
+                return cls(503, str(error))
+            case HTTPException():
+                return cls(error.status_code, error.detail)
+        log.error("a request failed unexpectedly", exc_info=error)
+        return cls(500, "the server failed unexpectedly; its log has the details")
+
+    @property
+    def body(self) -> dict[str, object]:
+        kind = _TYPES.get(self.status, "invalid_request_error")
+        return {
+            "error": {
+                "message": str(self).encode(errors="backslashreplace").decode(),
+                "type": "server_error" if self.status >= 500 else kind,
+                "param": self.param,
+                "code": "invalid_api_key" if self.status == 401 else None,
+            }
+        }
