@@ -51,6 +51,9 @@ def interpreting():
         patch.setattr(JITFunction, "run", lambda f, *a, **k: _interpreted(f.fn).run(*a, **k))
         patch.setattr(JITFunction, "__call__", lambda f, *a, **k: _interpreted(f.fn)(*a, **k))
         patch.setattr(JITFunction, "__get__", _bind, raising=False)
+        scope.set_attr(tl.tensor, "__index__", lambda x: x.handle.data.item())  # for NumPy 2.4
+        to_ir = tl.dtype.to_ir  # it lacks MI300's FP8
+        scope.set_attr(tl.dtype, "to_ir", lambda t, b: t if t == tl.float8e4b8 else to_ir(t, b))
         # The interpreter's own casts round wrongly, and it multiplies bfloat16's bits as integers.
         patch.setattr(interpreter, "_convert_float", _convert)
         patch.setattr(interpreter.InterpreterBuilder, "create_dot", _dot)

@@ -21,6 +21,8 @@ from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from rorqual.ops.platform import Platform
 
+X_EARLY = tl.constexpr(int(os.environ.get("X_EARLY", 1)))
+
 
 class Compiled(NamedTuple):
     name: str
@@ -35,6 +37,8 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any
     early, so all its programs must call `wait_for_inputs` before they write anything, or read
     anything that a step changes.
     """
+    if 0 in grid:
+        return
     rehearsal = _rehearsal.get()
     target = rehearsal.platform if rehearsal else _own_platform()
     if kernel.arg_names[-1] == "PDL":
@@ -91,7 +95,16 @@ def compile_only(target: Platform) -> Iterator[list[Compiled]]:
 def wait_for_inputs(PDL: tl.constexpr):
     """Waits for every earlier kernel to finish, and lets the next one start up to its own wait."""
     if PDL:
+        if X_EARLY == 2:
+            gdc_launch_dependents()
         gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def start_next(PDL: tl.constexpr):
+    """For a short kernel: lets the next one start, and fetch its weights, before this one waits."""
+    if PDL and X_EARLY >= 1:
         gdc_launch_dependents()
 
 

@@ -46,3 +46,9 @@ def quantise_groups(x, dtype: tl.constexpr, POWER_OF_TWO: tl.constexpr):
     if dtype == tl.float8e4b8:  # its cast does not saturate
         x = tl.clamp(x, -largest, largest, propagate_nan=tl.PropagateNan.ALL)
     return x.to(dtype), scale
+
+
+@triton.jit
+def swiglu(gate, up):
+    wide = gate.to(tl.float32)
+    return (wide / (1 + tl.exp(-wide)) * up.to(tl.float32)).to(gate.dtype)

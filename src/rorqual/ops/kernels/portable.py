@@ -1,0 +1,188 @@
+"""The matrix product that runs on every platform: dense or by expert, FP8 or not."""
+
+import os
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from rorqual.ops.batch import Activation
+from rorqual.ops.kernels.launch import launch, wait_for_inputs
+from rorqual.ops.kernels.quantise import swiglu, takes_fp8
+from rorqual.ops.kernels.routing import Routes
+from rorqual.ops.kernels.tiles import Tile
+from rorqual.ops.weights import Linear
+
+PREFETCH_BYTES = 20_000_000  # of one matrix; well within the L2 cache
+
+PREFETCH_KIND = tl.constexpr(int(os.environ.get("X_PREFETCH", 1)))
+
+
+def multiply(
+    x: Activation, layer: Linear, routes: Routes | None, tile: Tile, out: Tensor, gated: bool
+) -> None:
+    """Fills `out`, which is [splits, rows, outputs], or half as wide if `gated`."""
+    weight, fp8 = layer.weight, takes_fp8(layer)
+    outputs, inputs = weight.shape[-2:]
+    source = x.quantised if fp8 else x.values
+    assert source is not None
+    if layer.scale is not None and not fp8:
+        weight = weight.view(torch.int8)
+    splits, rows = out.shape[:2]
+    share = -(-inputs // (splits * tile.inputs)) * tile.inputs
+    if routes is None:
+        blocks, picks, tables = -(-rows // tile.tokens), 1, (None, None)
+    elif routes.order is None:
+        blocks, picks, tables = rows, routes.experts.shape[1], (routes.experts, None)
+    else:
+        blocks, picks, tables = len(routes.order), 1, (routes.order, routes.blocks)
+    prefetch = 0
+    if routes is None and rows <= 256 and inputs % 128 == 0:
+        prefetch = min(share * weight.itemsize, PREFETCH_BYTES // (outputs * splits) // 128 * 128)
+    launch(
+        _multiply, (blocks * -(-outputs // tile.outputs), splits),
+        source, x.scale if fp8 else None, weight, layer.scale, layer.bias, out, *tables,
+        rows, outputs, inputs, share, prefetch, source.stride(0), len(source) if fp8 else 0,
+        layer.block_rows, picks, rows // max(len(x.values), 1), gated, inputs % tile.inputs == 0,
+        tile.tokens, tile.outputs, tile.inputs, tile.stages,
+        num_warps=tile.warps, num_stages=tile.stages,
+    )  # fmt: skip
+
+
+@triton.jit
+def locate(index, blocks, tiles, TOGETHER: tl.constexpr):
+    """A block of tokens and a tile of outputs, such that neighbours share both in the cache."""
+    first = index // (TOGETHER * tiles) * TOGETHER
+    together, index = tl.minimum(blocks - first, TOGETHER), index % (TOGETHER * tiles)
+    return first + index % together, index // together
+
+
+@triton.jit
+def _prefetch(weight, stride, last_row, size, ROWS: tl.constexpr):
+    """Starts `size` bytes of each row on their way to the L2 cache."""
+    if PREFETCH_KIND == 1:
+        PIECES: tl.constexpr = max(tl.extra.cuda.num_threads() // ROWS, 1)
+        index = tl.arange(0, ROWS * PIECES)
+        piece = size // PIECES
+        start = (weight + tl.minimum(index // PIECES, last_row) * stride).to(tl.int64)
+        tl.inline_asm_elementwise(
+            "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
+            [start + index % PIECES * piece, piece], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip
+    if PREFETCH_KIND >= 2:
+        STEP: tl.constexpr = 128 if PREFETCH_KIND == 2 else 64
+        index = tl.arange(0, ROWS * 8)
+        start = (weight + tl.minimum(index // 8, last_row) * stride).to(tl.int64)
+        for offset in range(0, size, 8 * STEP):
+            tl.inline_asm_elementwise(
+                "prefetch.global.L2 [$1]; // $0", "=r,l",
+                [start + tl.minimum(offset + index % 8 * STEP, size - STEP)], tl.int32,
+                is_pure=False, pack=1,
+            )  # fmt: skip
+
+
+@triton.jit
+def _picks_like(pick, experts, picks, PICKS: tl.constexpr, TOKENS: tl.constexpr):
+    """Each token's pick of the same expert, or -1. Only the first such pick has work to do."""
+    expert = tl.load(experts + pick)
+    row = tl.full((TOKENS,), -1, tl.int32)
+    for nth in tl.static_range(PICKS):
+        other = tl.arange(0, TOKENS) * PICKS + nth
+        row = tl.where(tl.load(experts + other, other < picks, -1) == expert, other, row)
+    return expert, row, (expert >= 0) & (tl.min(tl.where(row < 0, picks, row)) == pick)
+
+
+@triton.jit
+def _decode(bits, dtype: tl.constexpr):
+    """E4M3's bits, moved to where float16 keeps them, are the value over 256."""
+    return ((bits.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True).to(dtype)
+
+
+@triton.jit(do_not_specialize=["rows", "prefetch"])
+def _multiply(
+    x, x_scale, weight, weight_scale, bias, out, picks, blocks,
+    rows, outputs, inputs, share, prefetch, x_stride, x_scale_stride,
+    SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr, ROWS_PER_X: tl.constexpr,
+    GATED: tl.constexpr, EVEN: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(outputs, OUTPUTS)
+    block, tile = locate(
+        tl.program_id(0), tl.num_programs(0) // tiles, tiles, 8 if picks is None else 1
+    )
+    start = tl.program_id(1) * share
+    stop = tl.minimum(start + share, inputs)
+    column = tile * OUTPUTS + tl.arange(0, OUTPUTS)
+    weight_row = tl.minimum(column, outputs - 1)
+    if GATED:  # each gate row beside its up row
+        weight_row = weight_row // 2 + weight_row % 2 * (outputs // 2)
+    if PDL and picks is None and not GATED:
+        size = tl.minimum(prefetch, (stop - start) * (weight.dtype.element_ty.itemsize))
+        if (size > 0) & (block == 0):
+            corner = weight + (tile * OUTPUTS).to(tl.int64) * inputs + start
+            _prefetch(corner, inputs, outputs - 1 - tile * OUTPUTS, size, OUTPUTS)
+    wait_for_inputs(PDL)
+
+    if picks is None:
+        expert, row = 0, block * TOKENS + tl.arange(0, TOKENS)
+        used = row < rows
+    elif blocks is None:
+        expert, row, has_work = _picks_like(block, picks, rows, PICKS, TOKENS)
+        if not has_work:
+            return
+        used = row >= 0
+    else:
+        expert, count = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
+        row = tl.load(picks + block * TOKENS + tl.arange(0, TOKENS))
+        if count == 0:
+            return
+        used = tl.arange(0, TOKENS) < count
+
+    # A tensor core wants 64 rows on its left, so a few tokens go on its right.
+    SWAP: tl.constexpr = TOKENS < 64
+    STEP: tl.constexpr = INPUTS if weight_scale is None else 128
+    x_row = row // ROWS_PER_X
+    channel = tl.arange(0, STEP)[None, :]
+    x += x_row.to(tl.int64)[:, None] * x_stride + channel
+    weight += (expert * outputs + weight_row).to(tl.int64)[:, None] * inputs + channel
+    if weight_scale is not None:
+        scale_row = tile * OUTPUTS if SCALE_ROWS % OUTPUTS == 0 and not GATED else weight_row
+        scale_row = expert * tl.cdiv(outputs, SCALE_ROWS) + scale_row // SCALE_ROWS
+        weight_scale += scale_row * (inputs // 128)
+    total = tl.zeros((OUTPUTS, TOKENS) if SWAP else (TOKENS, OUTPUTS), tl.float32)
+    for base in tl.range(start, stop, INPUTS, num_stages=STAGES):  # pipelines the scales too
+        for step in tl.static_range(INPUTS // STEP):
+            k = tl.multiple_of(base + step * STEP, STEP)
+            if EVEN:
+                a, b = tl.load(x + k, used[:, None], 0.0), tl.load(weight + k)
+            else:
+                inside = k + channel < inputs
+                a, b = tl.load(x + k, used[:, None] & inside, 0.0), tl.load(weight + k, inside, 0.0)
+            if b.dtype == tl.int8:
+                b = _decode(b, a.dtype)
+            left, right = (b, a.T) if SWAP else (a, b.T)
+            if weight_scale is None:
+                total = tl.dot(left, right, total, input_precision="ieee")
+            else:
+                by_output = tl.load(weight_scale + k // 128)
+                if len(by_output.shape) > 0:
+                    by_output = tl.expand_dims(by_output, 1 if SWAP else 0)
+                if x_scale is None:
+                    scale = by_output * 256
+                else:
+                    by_token = tl.load(x_scale + k // 128 * x_scale_stride + x_row, used, 0.0)
+                    scale = by_output * tl.expand_dims(by_token, 0 if SWAP else 1)
+                total += tl.dot(left, right, input_precision="ieee") * scale
+    if SWAP:
+        total = total.T
+
+    if bias is not None:
+        total += tl.load(bias + weight_row, start == 0, 0.0).to(tl.float32)[None, :]
+    result = total.to(out.dtype.element_ty)
+    if GATED:
+        result = swiglu(*tl.split(result.reshape(TOKENS, OUTPUTS // 2, 2)))
+        column, outputs = tile * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2), outputs // 2
+    out += (tl.program_id(1) * rows + row).to(tl.int64)[:, None] * outputs + column[None, :]
+    tl.store(out, result, used[:, None] & (column < outputs)[None, :])
