@@ -1,0 +1,103 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rorqual.ops.checks.trials import attention_trial, write_trial
+from rorqual.ops.kernels import prefill
+from rorqual.ops.kernels.interface import KernelOps
+from tests.kernels.trials import (
+    POCKET_R1,
+    V2_LITE,
+    V3,
+    V3_SHARD,
+    assert_matches,
+    changed,
+    dense,
+    inputs_for,
+)
+
+ODD_MLA = changed(
+    POCKET_R1, fp8=False, num_attention_heads=3, kv_lora_rank=48, qk_nope_head_dim=24,
+    qk_rope_head_dim=8, v_head_dim=40,
+)  # fmt: skip
+SMALL = {
+    "mla": (ODD_MLA, torch.float32),
+    "qwen3": (dense("Qwen3", 6, 2, 48), torch.float32),
+}
+STEPS = {
+    "one": {"contexts": [300]},
+    "uneven": {"contexts": [0, 64, None, 700, 1, 63], "nodes": 3, "page_size": 5},
+    "wide": {"contexts": [70], "nodes": 64, "page_size": 1},
+    "chunks": {"chunks": [(0, 1), (0, 130), (200, 70)], "page_size": 16},
+    "mixed": {"contexts": [9, None], "nodes": 2, "chunks": [(90, 3), (0, 2), (127, 65)]},
+}
+
+
+def check(inputs, **step):
+    assert_matches(attention_trial(inputs, *inputs.batch(**step)))
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize("family", SMALL)
+def test_attention_equals_its_twin(device, family, step):
+    model, dtype = SMALL[family]
+    check(inputs_for(model, device, dtype), **STEPS[step])
+
+
+@pytest.mark.parametrize("step", ["one", "mixed"])
+def test_fp8_weights_and_output(device, step):
+    check(inputs_for(POCKET_R1, device, torch.bfloat16), **STEPS[step])
+
+
+def test_llama_in_half_precision(device):
+    check(inputs_for(dense("Llama", 3, 1, 64), device, torch.float16), **STEPS["mixed"])
+
+
+def test_write_latent(device):
+    inputs = inputs_for(POCKET_R1, device)
+    assert_matches(write_trial(inputs, *inputs.batch([9, None], 2, [(5, 3)])))
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_prefixes_too_long_for_the_workspace(device, family, monkeypatch):
+    monkeypatch.setattr(prefill, "WORKSPACE_BYTES", 300_000)
+    check(inputs_for(SMALL[family][0], device), chunks=[(0, 66), (5, 20), (300, 9), (700, 3)])
+
+
+def test_a_draft_pass_reads_only_its_ancestors(device):
+    """Its window is wider than its tokens, and the slots between them hold NaN."""
+    inputs = inputs_for(ODD_MLA, device)
+    batch, cache = inputs.batch([61], nodes=7)
+    masks = inputs.tensor([[0b0100010, 0b1000010]], torch.int64)
+    cache[batch.slots[1]] = 1
+    trees = replace(batch.trees, masks=masks)
+    batch = replace(batch, trees=trees, positions=batch.positions[5:], slots=batch.slots[5:])
+    assert_matches(attention_trial(inputs, batch, cache))
+
+
+def test_nan_in_one_row_reaches_no_other(device):
+    inputs = inputs_for(ODD_MLA, device)
+    batch, cache = inputs.batch([70, 20, 90], chunks=[(10, 66), (10, 5)])
+    cache[batch.page_table[[2, 5], 0] * batch.page_size] = torch.nan
+    mixed, _ = attention_trial(inputs, batch, cache).run(KernelOps())
+    assert mixed.isnan().any(1).tolist() == [False, True, False] + [False] * 66 + [True] * 5
+
+
+LARGE = {
+    "long": {"contexts": [40_000]},
+    "drafts": {"contexts": [3200], "nodes": 4},
+    "two": {"contexts": [100, 5000, None], "nodes": 2, "page_size": 16},
+    "many": {"contexts": [37 * i % 1500 for i in range(300)]},
+    "prefill": {"chunks": [(0, 2048), (3000, 1000), *[(i, 65 + i) for i in range(40)]]},
+}
+
+
+@pytest.mark.parametrize("step", [*STEPS, *LARGE])
+@pytest.mark.parametrize(
+    "model",
+    [V3_SHARD, V2_LITE, V3, POCKET_R1, dense("Qwen3", 32, 8, 128)],
+    ids=["v3-shard", "v2-lite", "v3", "pocket-r1", "qwen3"],
+)
+def test_attention_at_full_size(gpu, model, step):
+    check(inputs_for(model, gpu, torch.bfloat16), **(STEPS | LARGE)[step])
