@@ -76,7 +76,7 @@ class Model:
 
 
 def server_for(folder, model, model_path=POCKET):
-    config = Config(model_path=str(model_path), file_storage_path=str(folder))
+    config = Config(model_path=str(model_path), file_storage_path=folder and str(folder))
     service = BatchService(Deployment.resolve(config), "scripted", model.run_line, model.status)
 
     def render(_, error):

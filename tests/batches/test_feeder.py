@@ -104,8 +104,9 @@ def test_a_batch_made_while_the_model_loads_waits_for_it(store):
         assert answers(client, wait(client, batch)) == echoed(3)
 
 
-def test_servers_on_one_store_never_run_the_same_line(store):
-    with in_thread(store) as one, in_thread(store) as two:
+def test_servers_on_the_default_store_never_run_the_same_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    with in_thread(None) as one, in_thread(None) as two:
         clients = [connect(one), connect(two)]
         batches = [
             start(clients[index % 2], jsonl(prompts(60, name, seconds=0.1)))
@@ -115,6 +116,7 @@ def test_servers_on_one_store_never_run_the_same_line(store):
             assert answers(clients[0], wait(clients[1], batch)) == echoed(60, name)
     started = one.model.started + two.model.started
     assert len(started) == len(set(started)) == 240
+    assert (tmp_path / "rorqual" / "store.sqlite3").exists()
 
 
 def test_only_a_server_of_the_same_model_takes_a_batch_over(store, gate, other_model):

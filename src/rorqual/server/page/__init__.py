@@ -5,10 +5,11 @@ from importlib.resources import files
 from fastapi import APIRouter, Response
 from starlette.exceptions import HTTPException
 
+_SCRIPTS = ("main", "api", "dom", "chat", "charts", "batches")
 _TYPES = {
     "index.html": "text/html",
     "style.css": "text/css",
-    **dict.fromkeys(["main.js", "api.js", "chat.js", "charts.js", "batches.js"], "text/javascript"),
+    **{f"{name}.js": "text/javascript" for name in _SCRIPTS},
 }
 _HEADERS = {
     "Content-Security-Policy": (
