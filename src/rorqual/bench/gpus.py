@@ -27,7 +27,7 @@ GPUS = {
     "mi300x": Gpu("gfx942", 191.9, 5300, 1307, 2615, 448),
     "mi308x": Gpu("gfx942", 191.9, 5300, 344, 688, 448),
 }
-GPUS_IN_A_NODE = 8
+TARGETS = ("gfx942", "gfx950", "sm80", "sm90", "sm100")
 
 
 def gpu_named(device_name: str) -> str | None:

@@ -9,6 +9,7 @@ import msgspec
 
 from rorqual.cli.sglang_flags import add_sglang_flags, apply_sglang_flags
 from rorqual.core.config import Config, flag
+from rorqual.core.deployment import Deployment
 from rorqual.core.errors import ConfigError
 
 API_KEY_VARIABLE = "RORQUAL_API_KEY"
@@ -113,6 +114,14 @@ def config_from(args: argparse.Namespace) -> Config:
         raise ConfigError("--model-path is required: a checkpoint's folder, or its id on the hub")
     options = {option: getattr(args, option) for option in Config.__struct_fields__}
     return apply_sglang_flags(args, Config.of(**options))
+
+
+def deployment_on_paper(args: argparse.Namespace) -> Deployment:
+    """For commands that start nothing, and so need neither weights nor node 0's address."""
+    address = {"dist_init_addr": args.dist_init_addr or "localhost:1"}
+    return Deployment.resolve(
+        config_from(argparse.Namespace(**vars(args) | address)), weights=False
+    )
 
 
 def api_key_from(args: argparse.Namespace) -> str | None:

@@ -18,6 +18,7 @@ from rorqual.parallel.comm import Comm
 from rorqual.runner import memory
 from rorqual.runner.graphs import Graphs
 from rorqual.runner.guides import Guides
+from rorqual.runner.layouts import suggesting_a_layout
 from rorqual.runner.rehearsal import Rehearsal, rehearse
 from rorqual.runner.runner import Runner
 
@@ -49,10 +50,11 @@ def start_runner(
     ops: Ops | None = None,
 ) -> Runner:
     platform, on_gpu = Platform.of(device), device.type == "cuda"
-    ops = ops or _bind_ops(on_gpu)
+    ops = ops or bind_ops(on_gpu=on_gpu)
     free = comm.world.least(_free_bytes(deployment.config, device))
     unloaded = build_model(deployment, comm, ops, platform, META)
-    memory.fit(deployment, unloaded, free, workspace=0, on_gpu=on_gpu)
+    with suggesting_a_layout(deployment, platform, free):
+        memory.fit(deployment, unloaded, free, workspace=0, on_gpu=on_gpu)
     if on_gpu:
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
         progress("compiling kernels")
@@ -61,7 +63,8 @@ def start_runner(
     model = build_model(deployment, comm, ops, platform, device, progress)
     progress("sizing the KV pool")
     workspace = _measure_workspace(deployment, model, free) if on_gpu else 0
-    fits = memory.fit(deployment, model, free, workspace, on_gpu=on_gpu)
+    with suggesting_a_layout(deployment, platform, free):
+        fits = memory.fit(deployment, model, free, workspace, on_gpu=on_gpu)
     capacity = memory.capacity_for(deployment, comm.world.least(fits.tokens), on_gpu=on_gpu)
     if comm.rank.world.index == 0:
         memory.report(deployment, model, capacity, free)
@@ -72,7 +75,7 @@ def start_runner(
     return runner
 
 
-def _bind_ops(on_gpu: bool) -> Ops:
+def bind_ops(*, on_gpu: bool) -> Ops:
     if not on_gpu:
         return Ops()
     from rorqual.ops.kernels.interface import KernelOps  # a CPU needs no Triton
