@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from rorqual.core.deployment import Deployment
 from rorqual.core.errors import EngineError, OverloadedError, RequestError
 from rorqual.core.plan import Capacity
-from rorqual.core.request import Output
+from rorqual.core.request import Output, Request
 from rorqual.engine.backend import Backend, Status
 from rorqual.engine.choice import Choice, Completion, joined
 from rorqual.engine.cluster import Cluster
@@ -152,7 +152,8 @@ class Service:
         else:
             batch = self.intake.prepare(jobs, max_length)
 
-        generation, requests = Generation(self.abort), []
+        generation = Generation(self.abort)
+        requests: list[Request] = []
         for prepared in batch:
             for sample in range(prepared.job.n):
                 own = self._mint(prepared, sample, background)

@@ -19,11 +19,12 @@ from rorqual.server.batch_routes import BatchService
 from rorqual.server.bodies import AbortBody
 from rorqual.server.completions import ENDPOINTS, complete
 from rorqual.server.errors import HttpError
+from rorqual.server.exchange import Exchange
 from rorqual.server.generate import GenerateExchange
 from rorqual.server.transport import error_response
 
 _OPEN_PATHS = frozenset({"/", "/health", "/health_generate", "/metrics"})
-_GENERATION_ROUTES = [
+_GENERATION_ROUTES: list[tuple[str, str, type[Exchange]]] = [
     *(("POST", path, exchange) for path, exchange in ENDPOINTS.items()),
     ("POST", "/generate", GenerateExchange),
     ("PUT", "/generate", GenerateExchange),

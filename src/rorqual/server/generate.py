@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import UNSET
@@ -17,8 +17,6 @@ from rorqual.server.bodies import GenerateBody, without_idle
 from rorqual.server.errors import HttpError
 from rorqual.server.exchange import Exchange, check_count
 from rorqual.server.logprobs import Scored, for_generate
-
-T = TypeVar("T")
 
 
 class _SoFar(msgspec.Struct):
@@ -82,7 +80,7 @@ class GenerateExchange(Exchange):
         so_far.ids += delta.token_ids
         if job.params.logprobs is not None:
             self._add_logprobs(so_far, delta, job, start)
-        meta = {
+        meta: Json = {
             "id": job.label,
             "finish_reason": _finish_reason(delta),
             "prompt_tokens": delta.prompt_tokens,
@@ -131,7 +129,7 @@ def _prompts(body: GenerateBody) -> tuple[list[Any], bool]:
 def _jobs(body: GenerateBody, prompts: list[Any]) -> tuple[list[Job], list[int]]:
     """A job for each prompt, and the position from which its tokens' logprobs are listed."""
 
-    def each(name: str, value: T | list[T]) -> list[T]:
+    def each(name: str, value: object) -> list[Any]:
         if not isinstance(value, list):
             return [value] * len(prompts)
         if len(value) != len(prompts):

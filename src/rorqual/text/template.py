@@ -100,7 +100,7 @@ class ChatTemplate:
     def _learn_call_spelling(self) -> None:
         """Templates disagree on how past calls are passed, so try each way until one shows."""
         call = {"id": "call_0", "function": {"name": "probe_tool", "arguments": '{"probe": 1}'}}
-        history = [_USER, {"role": "assistant", "tool_calls": [call]}]
+        history: list[Json] = [_USER, {"role": "assistant", "tool_calls": [call]}]
         for self._no_content, self._parsed_arguments in product((None, ""), (False, True)):
             if self._shows('{"probe": 1}', history, [_PROBE_TOOL]):
                 return

@@ -1,0 +1,184 @@
+"""The real server over a backend that says what a test tells it to."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from dataclasses import dataclass
+
+import httpx
+import uvloop
+
+from rorqual.core.config import Config
+from rorqual.core.deployment import Deployment
+from rorqual.core.errors import EngineError
+from rorqual.core.plan import Capacity, Stats
+from rorqual.core.request import Finish, Output, TokenLogprob
+from rorqual.engine.backend import Status
+from rorqual.engine.service import Service
+from rorqual.server.run import HttpServer, listen
+from tests.data import POCKET
+from tests.serving import eventually
+from tests.text.pocket import TOKENIZER
+
+CHAT, TEXT, GENERATE = "/v1/chat/completions", "/v1/completions", "/generate"
+HELLO = [{"role": "user", "content": "Hello"}]
+CAPACITY = Capacity(rows=64, pages=512, page_size=16, step_tokens=512, max_length=4096)
+EOS = 1
+
+
+class ScriptedBackend:
+    """Every request is told `script`: its first token, then four in each step, then EOS."""
+
+    def __init__(self):
+        self.requests, self.aborted, self.running = [], [], {}
+        self.state, self.error = "starting", None
+        self.loaded, self.stepping = threading.Event(), threading.Event()
+        self._work, self._stopped = threading.Condition(), threading.Event()
+        self.reset()
+
+    def reset(self):
+        self.say("Hm.\n</think>\n\nHi there!")
+        self.requests.clear()
+        self.aborted.clear()
+        self.hold_after = None  # tokens, after which a request goes quiet
+        self.fail_after = None
+        self.stepping.set()
+
+    def say(self, text):
+        self.script = [*TOKENIZER.encode(text), EOS]
+
+    def start(self, deliver):
+        threading.Thread(target=self._run, args=[deliver], daemon=True).start()
+
+    def wait_ready(self):
+        self.loaded.wait()
+        if self._stopped.is_set():
+            raise EngineError(self.error or "closed")
+        self.state = "ready"
+        return CAPACITY
+
+    def wait_stopped(self):
+        self._stopped.wait()
+
+    def submit(self, requests):
+        with self._work:
+            self.requests += requests
+            self.running |= {request.id: (request, 0) for request in requests}
+            self._work.notify()
+
+    def abort(self, request_ids):
+        with self._work:
+            self.aborted += request_ids
+            for request_id in request_ids:
+                self.running.pop(request_id, None)
+
+    def flush_cache(self):
+        return not self.running
+
+    def status(self):
+        stats = Stats(running=len(self.running), verify_steps_total=2, verified_tokens_total=7)
+        return Status(state=self.state, capacity=CAPACITY, groups=[stats], error=self.error)
+
+    def close(self, error=None):
+        self.state, self.error = "failed" if error else "closed", error
+        for event in (self._stopped, self.loaded):
+            event.set()
+
+    def _run(self, deliver):
+        while not self._stopped.wait(0.001):
+            self.stepping.wait()
+            with self._work:
+                self._work.wait_for(lambda: self.running, 1)
+                outputs = [self._step(*entry) for entry in list(self.running.values())]
+            if any(outputs):
+                deliver([output for output in outputs if output])
+
+    def _step(self, request, done):
+        if not self.stepping.is_set() or (self.hold_after and done >= self.hold_after):
+            return None
+        output = Output(request.id, [], verify_steps=min(done, 1), cached_tokens=0)
+        for position in range(done, min(done + (4 if done else 1), request.max_tokens)):
+            output.tokens.append(self.script[position % len(self.script)])
+            if output.tokens[-1] in request.stop_token_ids:
+                output.finish = Finish("stop")
+                break
+        if query := request.logprobs:
+            output.logprobs = [_score(token, query) for token in output.tokens]
+            if query.prompt_from and not done:
+                scored = request.prompt[query.prompt_from :]
+                output.prompt_logprobs = [_score(token, query) for token in scored]
+        done += len(output.tokens)
+        if done == request.max_tokens:
+            output.finish = output.finish or Finish("length")
+        if self.fail_after and done >= self.fail_after:
+            output.finish = Finish("error", "the logits were not finite")
+        self.running[request.id] = (request, done)
+        if output.finish:
+            del self.running[request.id]
+        return output
+
+
+def _score(token, query):
+    """A token's logprob is its id, negated, and the alternatives are the ids from 100 on."""
+    top = [(other, -float(other)) for other in range(100, 100 + query.top)]
+    return TokenLogprob(-float(token), top, [-float(other) for other in query.token_ids])
+
+
+class Client(httpx.Client):
+    def __init__(self, url):
+        super().__init__(base_url=url, timeout=120)
+
+    def ask(self, path, **body):
+        response = self.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, path, **body):
+        response = self.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        *lines, last = [line for line in response.text.split("\n\n") if line.startswith("data: ")]
+        assert last == "data: [DONE]"
+        return [json.loads(line[6:]) for line in lines]
+
+    def refusal(self, path, status=400, **body):
+        response = self.post(path, content=json.dumps(body))
+        assert response.status_code == status, response.text
+        return response.json()["error"]
+
+
+@dataclass
+class Scripted:
+    url: str
+    client: Client
+    backend: ScriptedBackend
+    server: HttpServer
+    thread: threading.Thread
+    errors: list
+
+
+@contextlib.contextmanager
+def scripted(folder, api_key=None, wait=True, **options):
+    config = Config.of(**{"model_path": str(POCKET), "file_storage_path": str(folder)} | options)
+    backend, errors = ScriptedBackend(), []
+    server = HttpServer(Service(Deployment.resolve(config, weights=False), backend), api_key)
+
+    def run():
+        try:
+            uvloop.run(server.serve_until_stopped(listener))
+        except (EngineError, asyncio.CancelledError) as error:
+            errors.append(error)
+
+    with listen("127.0.0.1", 0) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        with Client(url) as client:
+            try:
+                if wait:
+                    backend.loaded.set()
+                    eventually(lambda: client.get("/health").status_code == 200)
+                yield Scripted(url, client, backend, server, thread, errors)
+            finally:
+                server.should_exit = server.force_exit = True
+                thread.join()
