@@ -92,7 +92,7 @@ def test_a_reply_streams_with_its_reasoning_folded_and_moves_the_charts(page):
     expect(page.locator(".reasoning")).to_be_visible()
     expect(page.locator(".reasoning")).to_have_text(row["parsed"]["reasoning_content"])
 
-    expect(page.locator("#throughput .detail")).to_have_text(re.compile(r"^[1-9].* in all"))
+    expect(page.locator("#throughput .detail")).to_have_text(re.compile(r", [1-9].* in all"))
     for chart in ("throughput", "queue", "kv", "hits", "accept"):
         expect(page.locator(f"#{chart} .line")).to_have_attribute("d", re.compile(r"^M[\d.]+,\d"))
 

@@ -14,7 +14,7 @@ const CHARTS = [
     title: "Output tokens/s",
     format: number,
     value: (now, gained) => ratio(gained("generated_tokens_total"), gained("seconds")),
-    detail: (now) => `${counted(now.generated_tokens_total, "token")} in all`,
+    detail: (now) => `now, ${counted(now.generated_tokens_total, "token")} in all`,
   },
   {
     id: "queue",

@@ -1,0 +1,297 @@
+"""Mixed requests, batches, disconnects, bad input and worker kills, against a server of its own.
+
+Run from the repository's root: python -m benchmarks.soak [--minutes 20] [SERVER FLAGS]
+It exits with 1 if a reply is wrong, missing or repeated, if anything leaks, or if memory grows.
+"""
+
+import argparse
+import asyncio
+import collections
+import json
+import os
+import random
+import signal
+import statistics
+import sys
+import time
+
+import httpx
+import psutil
+
+from tests.batches.client import ENDED, jsonl
+from tests.data import GOLDEN
+from tests.serving import serve
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHATS = [row for row in GOLDEN.values() if row["parsed"] and not row["id"].startswith("long")]
+CODE = [row for row in GOLDEN.values() if row["id"].startswith("code")]
+PATIENCE = 300  # seconds for any one reply
+ALLOWED_GROWTH_MB = 20
+# Few rows and pages, so that requests are preempted and the prefix cache evicts.
+FLAGS = (
+    "--dtype", "float32", "--max-running-requests", 6, "--max-total-tokens", 1536,
+    "--context-length", 1024, "--watchdog-timeout", 20,
+)  # fmt: skip
+BAD_INPUT = [
+    (CHAT, b"{"),
+    (CHAT, b"\xff\xfe\x00"),
+    (CHAT, b'{"messages": []}'),
+    (CHAT, b'{"messages": [{"role": "user", "content": "a"}], "regex": "("}'),
+    (COMPLETIONS, b'{"prompt": [-5]}'),
+    (COMPLETIONS, b'{"prompt": "a", "temperature": -1}'),
+    (COMPLETIONS, b'{"prompt": "a", "max_tokens": 1000000}'),
+    (COMPLETIONS, b'{"prompt": "a", "logprobs": 200000}'),
+    ("/generate", b'{"input_ids": [999999]}'),
+    ("/v1/batches", b'{"input_file_id": 7}'),
+    ("/v1/files", b"not a form"),
+]
+
+
+def same(found, expected):
+    assert found == expected, f"{found!r} is not {expected!r}"
+
+
+def check_chat(message, row):
+    same((message.get("content") or "").strip(), row["parsed"]["content"] or "")
+    same((message.get("reasoning_content") or "").strip(), row["parsed"]["reasoning_content"] or "")
+    names = [call["function"]["name"] for call in message.get("tool_calls") or []]
+    same(names, [call["name"] for call in row["parsed"]["tool_calls"] or []])
+
+
+class Traffic:
+    """Each public method is one kind of request, and raises unless its reply is right."""
+
+    def __init__(self, http, seed):
+        self._http = http
+        self._random = random.Random(seed)
+        self._sampled = {}
+
+    async def _json(self, method, path, **options):
+        reply = await self._http.request(method, path, **options)
+        assert reply.status_code == 200, f"{reply.status_code} {reply.text}"
+        return reply.json()
+
+    async def _stream(self, path, body):
+        """Each choice's events, once each is known to have ended exactly once."""
+        async with self._http.stream("POST", path, json=body | {"stream": True}) as reply:
+            same(reply.status_code, 200)
+            data = [line[6:] async for line in reply.aiter_lines() if line.startswith("data: ")]
+        same(data.index("[DONE]"), len(data) - 1)
+        choices = [[] for _ in range(body.get("n", 1))]
+        for event in map(json.loads, data[:-1]):
+            assert "error" not in event, event
+            for choice in event["choices"]:
+                choices[choice["index"]].append(choice)
+        for events in choices:
+            same([i for i, event in enumerate(events) if event["finish_reason"]], [len(events) - 1])
+        return choices
+
+    async def chat(self):
+        row = self._random.choice(CHATS)
+        check_chat(
+            (await self._json("POST", CHAT, json=row["request"]))["choices"][0]["message"], row
+        )
+
+    async def streamed_chat(self):
+        row = self._random.choice(CHATS)
+        [events] = await self._stream(CHAT, row["request"])
+        deltas = [event["delta"] for event in events]
+        message = {
+            part: "".join(delta.get(part) or "" for delta in deltas)
+            for part in ("content", "reasoning_content")
+        }
+        calls = [call for delta in deltas for call in delta.get("tool_calls") or []]
+        check_chat(message | {"tool_calls": [call for call in calls if call.get("id")]}, row)
+
+    async def seeded_sampling(self):
+        """The same seed must give the same text, whatever happens meanwhile."""
+        seed = self._random.randrange(len(CODE))
+        options = {"temperature": 0.8, "top_p": 0.9, "frequency_penalty": 0.3, "seed": seed}
+        body = CODE[seed]["request"] | options | {"n": 2, "max_tokens": 32, "logprobs": 2}
+        texts = [
+            "".join(e["text"] for e in events) for events in await self._stream(COMPLETIONS, body)
+        ]
+        same(texts, self._sampled.setdefault(seed, texts))
+
+    async def structured_output(self):
+        words = [f"w{self._random.randrange(10**6)}" for _ in range(2)]
+        form = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": words}}}
+        body = GOLDEN["math-0"]["request"] | {"response_format": form}
+        reply = await self._json("POST", CHAT, json=body)
+        assert json.loads(reply["choices"][0]["message"]["content"]) in words
+
+    async def fresh_prompt(self):
+        ids = [self._random.randrange(100, 1600) for _ in range(self._random.randint(1, 600))]
+        sampling = {"max_new_tokens": self._random.randint(0, 20), "ignore_eos": True}
+        reply = await self._json(
+            "POST", "/generate", json={"input_ids": ids, "sampling_params": sampling}
+        )
+        same(reply["meta_info"]["completion_tokens"], sampling["max_new_tokens"])
+
+    async def disconnect(self):
+        stream = self._random.random() < 0.7
+        body = {"prompt": "def", "max_tokens": 1000, "ignore_eos": True, "stream": stream}
+        request = asyncio.create_task(self._http.post(COMPLETIONS, json=body))
+        await asyncio.wait([request], timeout=self._random.uniform(0, 0.5))
+        request.cancel()
+        await asyncio.gather(request, return_exceptions=True)
+
+    async def bad_input(self):
+        path, body = self._random.choice(BAD_INPUT)
+        reply = await self._http.post(path, content=body)
+        same(reply.status_code, 400)
+        assert reply.json()["error"]["message"]
+
+    async def batch(self):
+        rows, cancel = self._random.sample(CHATS, 6), self._random.random() < 0.3
+        content = jsonl([*(row["request"] for row in rows), {"messages": 7}], CHAT)
+        file = await self._json(
+            "POST", "/v1/files", files={"file": content}, data={"purpose": "batch"}
+        )
+        batch = await self._json(
+            "POST", "/v1/batches", json={"input_file_id": file["id"], "endpoint": CHAT}
+        )
+        while batch["status"] not in ENDED:
+            await asyncio.sleep(0.3)
+            if cancel and batch["status"] == "in_progress":
+                await self._http.post(f"/v1/batches/{batch['id']}/cancel")
+            batch = await self._json("GET", f"/v1/batches/{batch['id']}")
+
+        labels = []
+        for file_id in filter(None, [batch["output_file_id"], batch["error_file_id"]]):
+            content = (await self._http.get(f"/v1/files/{file_id}/content")).content
+            await self._json("DELETE", f"/v1/files/{file_id}")
+            for line in map(json.loads, content.splitlines()):
+                labels.append(index := int(line["custom_id"][1:]))
+                if file_id == batch["output_file_id"]:
+                    check_chat(line["response"]["body"]["choices"][0]["message"], rows[index])
+        same(sorted(labels), list(range(7)))
+        if not cancel:
+            same(batch["request_counts"], {"total": 7, "completed": 6, "failed": 1})
+
+
+WEIGHTS = {
+    Traffic.chat: 4,
+    Traffic.streamed_chat: 6,
+    Traffic.seeded_sampling: 3,
+    Traffic.structured_output: 2,
+    Traffic.fresh_prompt: 2,
+    Traffic.disconnect: 4,
+    Traffic.bad_input: 4,
+    Traffic.batch: 1,
+}
+
+
+class Soak:
+    def __init__(self, server, http, args):
+        self._server, self._http, self._args = server, http, args
+        self._api = psutil.Process(server.process.pid)
+        self._traffic = Traffic(http, args.seed)
+        self._random = random.Random(args.seed)
+        self._in_flight = 0
+        self.sent, self.kills = collections.Counter(), collections.Counter()
+        self.interrupted = 0
+        self.faults, self.readings = [], []
+
+    async def run(self):
+        """Workers are killed in the first half only, since a restart would hide their leaks."""
+        rounds = self._args.rounds
+        seconds = 60 * self._args.minutes / rounds
+        for index in range(rounds):
+            end = time.monotonic() + seconds
+            work = [self._client(end) for _ in range(self._args.clients)]
+            if index < rounds // 2:
+                work.append(
+                    self._kill(signal.SIGSTOP if index % 3 == 2 else signal.SIGKILL, seconds)
+                )
+            await asyncio.gather(*work)
+            await self._guarded("idle check", self._check_idle())
+        self._check_memory(self.readings[rounds // 2 :])
+        return await self._info()
+
+    async def _guarded(self, name, work):
+        try:
+            await asyncio.wait_for(work, PATIENCE)
+        except Exception as error:
+            self.faults.append(f"{name}: {error!r}"[:400])
+            print("FAULT", self.faults[-1], flush=True)
+
+    async def _client(self, end):
+        while time.monotonic() < end:
+            [kind] = self._random.choices(list(WEIGHTS), WEIGHTS.values())
+            self.sent[kind.__name__] += 1
+            self._in_flight += 1
+            await self._guarded(kind.__name__, kind(self._traffic))
+            self._in_flight -= 1
+            await asyncio.sleep(self._random.expovariate(1 / self._args.pause))
+
+    async def _kill(self, how, seconds):
+        await asyncio.sleep(self._random.uniform(0.1, 0.4) * seconds)
+        for _ in range(100):
+            if any(group["running"] for group in (await self._info())["internal_states"]):
+                break
+            await asyncio.sleep(0.05)
+        os.kill(self._random.choice(self._server.workers()), how)
+        self.kills[how.name] += 1
+        self.interrupted += self._in_flight
+
+    async def _info(self):
+        return (await self._http.get("/server_info")).json()
+
+    async def _check_idle(self):
+        """An idle scheduler also counts its pages and rows, and would restart over a leak."""
+        held = ("running", "waiting", "used_tokens")
+        while True:
+            info = await self._info()
+            settled = info["state"] == "ready" and info["restarts"] >= self.kills.total()
+            if settled and not any(group[n] for group in info["internal_states"] for n in held):
+                break
+            await asyncio.sleep(0.2)
+        reading = {
+            "api MB": self._api.memory_info().rss / 1e6,
+            "worker MB": sum(child.memory_info().rss for child in self._api.children()) / 1e6,
+            "api files": self._api.num_fds(),
+        }
+        self.readings.append(reading)
+        figures = ", ".join(f"{name} {value:.0f}" for name, value in reading.items())
+        print(f"round {len(self.readings)}: {self.sent.total()} sent, {figures}", flush=True)
+        same(info["restarts"], self.kills.total())
+
+    def _check_memory(self, readings):
+        half = len(readings) // 2
+        for name in ("api MB", "worker MB") if half else ():
+            early, late = (
+                statistics.median(reading[name] for reading in part)
+                for part in (readings[:half], readings[half:])
+            )
+            print(f"{name}: {early:.1f} in the third quarter, {late:.1f} in the last")
+            if late - early > ALLOWED_GROWTH_MB:
+                self.faults.append(f"{name} grew by {late - early:.0f}")
+
+
+async def soak(server, args):
+    limits = httpx.Limits(max_keepalive_connections=0)
+    async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE, limits=limits) as http:
+        run = Soak(server, http, args)
+        groups = (await run.run())["internal_states"]
+    print("sent:", dict(run.sent.most_common()))
+    print(f"kills: {dict(run.kills)}, with {run.interrupted} requests in flight")
+    for total in ("generated_tokens_total", "preemptions_total"):
+        print(f"{total}: {sum(group[total] for group in groups)}")
+    print(f"faults: {len(run.faults)}", *run.faults, sep="\n")
+    if run.faults:
+        print(server.log(), file=sys.stderr)
+    return bool(run.faults)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--rounds", type=int, default=20, help="each ends in a check for leaks")
+    parser.add_argument("--clients", type=int, default=8)
+    parser.add_argument("--pause", type=float, default=1, help="a client's mean wait, in seconds")
+    parser.add_argument("--seed", type=int, default=0)
+    args, flags = parser.parse_known_args()
+    with serve(*FLAGS, *flags, "--host", "127.0.0.1") as server:
+        faulty = asyncio.run(soak(server, args))
+    sys.exit(faulty)
