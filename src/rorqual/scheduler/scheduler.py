@@ -139,7 +139,7 @@ class Scheduler:
     def _problem_with(self, sequence: Sequence) -> str | None:
         """The engine checks these too; a request that slipped past would wait for ever."""
         if not 0 < len(sequence.tokens) <= sequence.limit <= self._capacity.max_length:
-            return f"the prompt is empty, or with its output is over {self._capacity.max_length} tokens"
+            return f"a request needs a prompt, and at most {self._capacity.max_length} tokens"
         if not 0 <= (sequence.request.group or 0) < len(self.groups):
             return f"there is no attention group {sequence.request.group}"
         return None

@@ -84,6 +84,6 @@ class Sequence:
             if token in self.request.stop_token_ids:
                 finish = STOP
                 break
-        if finish is None and len(self.tokens) >= self.limit:
+        if finish is None and self.prefilled and len(self.tokens) >= self.limit:
             finish = LENGTH
         return self.tokens[start:], finish

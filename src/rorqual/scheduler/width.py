@@ -17,7 +17,8 @@ _DRAFT_COST = 0.15  # of a plain step, until measured
 class WidthPolicy:
     """Learns acceptance by depth, and step costs by shape and batch size.
 
-    Now and then it tries a neighbour of the best shape, less often while that changes nothing.
+    It tries the best shape's neighbours at each new batch size, and again now and then: less often
+    while that changes nothing.
     """
 
     def __init__(self, shapes: list[TreeShape]) -> None:
@@ -26,6 +27,7 @@ class WidthPolicy:
         self._acceptance = [_FIRST_GUESS] * depths  # given that the depth before was accepted
         self._evidence = [1.0] * depths
         self._costs: dict[int, dict[TreeShape, float]] = {}
+        self._tried: set[tuple[int, TreeShape]] = set()
         self._current = self._best = shapes[-1]
         self._steps = self._probes = 0
         self._gap = self._until_probe = _PROBE_GAPS[0]
@@ -51,18 +53,23 @@ class WidthPolicy:
         costs[shape] = known + (0.5 if seconds < known else 0.1) * (min(seconds, 2 * known) - known)
 
     def _decide(self, batch: int) -> TreeShape:
-        costs = self._costs.get(_size_class(batch), {})
+        size = _size_class(batch)
+        costs = self._costs.get(size, {})
         best = max(self._shapes, key=lambda shape: self._tokens(shape) / _cost(shape, costs))
         if best != self._best:
             self._best, self._gap = best, _PROBE_GAPS[0]
             self._until_probe = self._gap
+        at = self._shapes.index(best)
+        neighbours = self._shapes[max(at - 1, 0) : at] + self._shapes[at + 1 : at + 2]
+        for shape in (best, *neighbours):
+            if (size, shape) not in self._tried:
+                self._tried.add((size, shape))
+                return shape
         self._until_probe -= 1
         if self._until_probe > 0:
             return best
         self._gap = self._until_probe = min(2 * self._gap, _PROBE_GAPS[1])
         self._probes += 1
-        at = self._shapes.index(best)
-        neighbours = self._shapes[max(at - 1, 0) : at] + self._shapes[at + 1 : at + 2]
         return neighbours[self._probes % len(neighbours)]
 
     def _tokens(self, shape: TreeShape) -> float:

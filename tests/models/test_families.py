@@ -1,0 +1,93 @@
+"""Small random models of each family against transformers."""
+
+import pytest
+import torch
+import transformers
+
+from rorqual.core.request import LogprobQuery
+from tests.local import LocalEngine
+
+VOCAB = 99
+COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 8.0,
+    "original_max_position_embeddings": 16,
+    "rope_theta": 1e4,
+}
+DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 24,
+}
+LLAMA3 = YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GROUPED = {"q_lora_rank": 48, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 3.0}
+FAMILIES = {
+    "llama": ("Llama", {"rope_parameters": LLAMA3, "attention_bias": True}),
+    "llama-linear": (
+        "Llama",
+        {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 500.0}},
+    ),
+    "qwen2": ("Qwen2", {"tie_word_embeddings": True}),
+    "qwen3": ("Qwen3", {"head_dim": 32, "rope_parameters": YARN}),
+    "v2-lite": ("DeepseekV2", DEEPSEEK | {"q_lora_rank": None, "topk_method": "greedy"}),
+    "v2": ("DeepseekV2", DEEPSEEK | GROUPED | {"topk_method": "group_limited_greedy"}),
+    "v2-yarn": (
+        "DeepseekV2",
+        DEEPSEEK
+        | {
+            "q_lora_rank": None,
+            "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+        },
+    ),
+    "v3": (
+        "DeepseekV3",
+        DEEPSEEK | GROUPED | {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
+    ),
+}
+
+
+def random_model(family, folder):
+    name, fields = FAMILIES[family]
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{name}Config")(**COMMON | fields)
+    model = getattr(transformers, f"{name}ForCausalLM")(config).eval()
+    for key, tensor in model.state_dict().items():
+        tensor.normal_(1.0 if "norm" in key else 0.0, 0.15)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_logits_match_transformers(family, tmp_path):
+    reference = random_model(family, tmp_path)
+    prompt = torch.randint(VOCAB, (37,)).tolist()
+    engine = LocalEngine(tmp_path, skip_tokenizer_init=True, chunked_prefill_size=16, page_size=4)
+    query = LogprobQuery(token_ids=tuple(range(VOCAB)), prompt_from=1)
+    reply = engine.generate(
+        prompt, 12, logprobs=query, repetition_penalty=1.5, stop_token_ids=frozenset()
+    )
+
+    tokens = torch.tensor([prompt + reply.tokens])
+    logits = reference(tokens).logits[0, :-1]
+    found = torch.tensor([entry.asked for entry in reply.prompt_logprobs + reply.logprobs])
+    torch.testing.assert_close(found, logits.log_softmax(-1), atol=2e-4, rtol=0)
+    penalise = transformers.RepetitionPenaltyLogitsProcessor(1.5)
+    for end, token in enumerate(reply.tokens, len(prompt)):
+        assert penalise(tokens[:, :end], logits[None, end - 1]).argmax() == token

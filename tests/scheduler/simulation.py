@@ -1,0 +1,143 @@
+"""The real scheduler over a pretend device that checks every cache entry that a step would read."""
+
+import random
+from collections import defaultdict
+
+import numpy as np
+
+from rorqual.core.config import Config
+from rorqual.core.deployment import Deployment
+from rorqual.core.plan import FAULT, NO_TOKEN, NULL_PAGE, Capacity, StepResult
+from rorqual.core.request import Request
+from rorqual.scheduler.scheduler import Scheduler
+from tests.data import POCKET
+from tests.local import Reply
+
+VOCAB = 7
+POISON = VOCAB  # a prompt that ends with this gives NaN
+
+
+def next_token(tokens):
+    return hash(tuple(tokens[-3:])) % VOCAB
+
+
+def continuation(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.stop_token_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+class Device:
+    """A cache entry is a digest of all that it depends on."""
+
+    def __init__(self, page_size, lookahead, rng, stall_rate):
+        self.page_size, self.lookahead, self.rng = page_size, lookahead, rng
+        self.stall_rate = stall_rate
+        self.cache, self.pages, self.tokens = {}, defaultdict(dict), {}
+
+    def slot(self, row, index):
+        page = self.pages[row][index // self.page_size]
+        assert page != NULL_PAGE
+        return page, index % self.page_size
+
+    def entry(self, row, index):
+        return hash(tuple(self.tokens[row][: index + 1 + self.lookahead]))
+
+    def check(self, row, length):
+        for index in range(length):
+            assert self.cache[self.slot(row, index)] == self.entry(row, index)
+
+    def write(self, row, start, stop):
+        for index in range(start, stop):
+            self.cache[self.slot(row, index)] = self.entry(row, index)
+
+    def emit(self, row, most):
+        if self.tokens[row][-1] == POISON:
+            return [FAULT]
+        count = 0 if self.rng.random() < self.stall_rate else self.rng.randint(1, most)
+        for _ in range(count):
+            self.tokens[row].append(next_token(self.tokens[row]))
+        return self.tokens[row][len(self.tokens[row]) - count :]
+
+    def run(self, plan, shape):
+        for row in plan.released:
+            self.pages.pop(row, None)
+        for admission in plan.admitted:
+            self.tokens[admission.row] = admission.request.prompt + admission.request.output
+        for row, index, page in plan.page_writes.tolist():
+            self.pages[row][index] = page
+
+        trees = [(row, len(self.tokens[row]) - 1) for row in plan.tree_rows.tolist()]
+        runs = []
+        for row, length in trees:
+            for index in range(length, length + shape.window):
+                self.cache[self.slot(row, index)] = "a rejected draft"
+            runs.append(self.emit(row, shape.longest_run))
+            self.write(row, length, len(self.tokens[row]) - 1)
+        for chunk in plan.chunks:
+            end = chunk.start + len(chunk.tokens)
+            assert chunk.tokens and chunk.tokens == self.tokens[chunk.row][chunk.start : end]
+            assert chunk.next_token == (self.tokens[chunk.row][end:] or [None])[0]
+            runs.append(self.emit(chunk.row, 1) if chunk.next_token is None else [0])
+            self.write(chunk.row, chunk.start, end)
+        for row, length in trees + [(chunk.row, chunk.start) for chunk in plan.chunks]:
+            self.check(row, length)
+
+        tokens = np.full((len(runs), shape.longest_run), NO_TOKEN, np.int32)
+        for padded, run in zip(tokens, runs):
+            padded[: len(run)] = run
+        return StepResult(tokens)
+
+
+class Simulation:
+    def __init__(
+        self, *, rows=8, pages=512, page_size=4, step_tokens=32, seed=0, stall_rate=0, **options
+    ):
+        deployment = Deployment.resolve(Config.of(model_path=str(POCKET), **options), weights=False)
+        self.capacity = Capacity(
+            rows=rows,
+            pages=pages,
+            page_size=page_size,
+            step_tokens=step_tokens,
+            max_length=pages * page_size - deployment.tree.headroom,
+        )
+        rng = random.Random(seed)
+        self.scheduler = Scheduler(deployment, self.capacity, clock=lambda: len(self.plans))
+        lookahead = int(deployment.draft is not None)
+        self.devices = [
+            Device(page_size, lookahead, rng, stall_rate) for _ in self.scheduler.groups
+        ]
+        self.requests, self.replies, self.plans, self._results = [], [], [], None
+
+    def submit(self, prompt, max_tokens, **fields):
+        request = Request(id=len(self.requests), prompt=prompt, max_tokens=max_tokens, **fields)
+        self.requests.append(request)
+        self.replies.append(Reply())
+        self.scheduler.submit(request)
+        return self.replies[-1]
+
+    def turn(self):
+        earlier, self._results = self._results, None
+        if plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self._results = [d.run(part, plan.shape) for d, part in zip(self.devices, plan.groups)]
+        if earlier:
+            self.scheduler.retire(earlier)
+        assert plan or earlier or not any(g.queue.sequences for g in self.scheduler.groups), "stuck"
+        for output in self.scheduler.take_outputs():
+            self.replies[output.id].add(output)
+        for group in self.scheduler.groups:
+            group.pool.audit(sequence.lease for sequence in group.rows.holders.values())
+            rows = sorted([*group.rows.free, *group.rows.holders])
+            assert rows == list(range(1, self.capacity.rows + 1))
+
+    def run(self, until=lambda: False):
+        """Returns the turns taken."""
+        for turns in range(20_000):
+            if self.scheduler.idle or until():
+                return turns
+            self.turn()
+        raise AssertionError("no end")

@@ -1,0 +1,90 @@
+import random
+
+import pytest
+
+from tests.local import fixed_tree
+from tests.scheduler.simulation import POISON, VOCAB, Simulation, continuation
+
+
+def random_simulation(rng):
+    page_size, groups = rng.choice([1, 2, 4, 16]), rng.choice([1, 1, 2])
+    speculation = rng.choice([fixed_tree(None), fixed_tree("3/1/4"), fixed_tree("3/4/6"), {}])
+    return Simulation(
+        rows=rng.choice([1, 3, 12]),
+        pages=rng.choice([96, 160, 2048]) // page_size,
+        page_size=page_size,
+        step_tokens=rng.choice([1, 5, 16, 200]),
+        seed=rng.random(),
+        stall_rate=rng.choice([0, 0.1]),
+        disable_radix_cache=rng.random() < 0.2,
+        tp_size=groups,
+        dp_size=groups,
+        enable_dp_attention=True,
+        **speculation,
+    )
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_page_or_row_is_lost_or_shared_wrongly(seed):
+    rng = random.Random(seed)
+    simulation = random_simulation(rng)
+    stems = [[rng.randrange(VOCAB) for _ in range(40)] for _ in range(3)]
+    aborted = set()
+    for _ in range(120):
+        if rng.random() < 0.35:
+            tail = [rng.randrange(VOCAB) for _ in range(rng.randint(1, 6))]
+            simulation.submit(
+                rng.choice(stems)[: rng.randint(0, 40)] + tail + [POISON] * (rng.random() < 0.05),
+                rng.randint(0, 35),
+                stop_token_ids=frozenset(rng.sample(range(VOCAB), rng.choice([0, 0, 1]))),
+                background=rng.random() < 0.3,
+            )
+        if simulation.requests and rng.random() < 0.08:
+            aborted.add(victim := rng.choice(simulation.requests[-6:]).id)
+            simulation.scheduler.abort(victim)
+        if rng.random() < 0.7:
+            simulation.turn()
+    simulation.run()
+
+    for request, reply in zip(simulation.requests, simulation.replies):
+        if reply.finish.reason == "abort":
+            assert request.id in aborted
+            assert reply.tokens == continuation(request)[: len(reply.tokens)]
+        elif request.prompt[-1] == POISON:
+            assert (reply.finish.reason, reply.tokens) == ("error", [])
+        else:
+            assert reply.tokens == continuation(request)
+            stopped = reply.tokens and reply.tokens[-1] in request.stop_token_ids
+            assert reply.finish.reason == ("stop" if stopped else "length")
+    stats = simulation.scheduler.stats()
+    assert all(group.used_tokens == group.running == group.waiting == 0 for group in stats)
+    assert sum(g.generated_tokens_total for g in stats) == sum(
+        len(r.tokens) for r in simulation.replies
+    )
+    assert simulation.scheduler.flush_cache()
+    assert all(group.cached_tokens == 0 for group in simulation.scheduler.stats())
+
+
+def test_requests_that_outgrow_the_pool_together_all_finish():
+    simulation = Simulation(rows=12, pages=128, page_size=16, step_tokens=512)
+    replies = [simulation.submit([index % VOCAB] * (20 + index), 480) for index in range(12)]
+    simulation.run()
+    assert [r.tokens for r in replies] == [continuation(q) for q in simulation.requests]
+    assert any(reply.preemptions for reply in replies)
+
+
+def test_the_audit_notices_a_lost_page():
+    simulation = Simulation()
+    simulation.submit([1] * 9, 50)
+    simulation.turn()
+    [sequence] = simulation.scheduler.groups[0].rows.holders.values()
+    sequence.lease.pages.pop()
+    with pytest.raises(AssertionError, match="lost"):
+        simulation.scheduler.groups[0].pool.audit([sequence.lease])
+
+
+def test_a_request_that_cannot_fit_is_answered():
+    simulation = Simulation(pages=16)
+    replies = [simulation.submit([1] * 60, 60), simulation.submit([], 1)]
+    simulation.run()
+    assert [reply.finish.reason for reply in replies] == ["error", "error"]
