@@ -1,0 +1,112 @@
+"""`rorqual doctor`."""
+
+import argparse
+import platform as python
+from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
+
+from rorqual import __version__
+from rorqual.bench.gpus import TARGETS
+from rorqual.cli.flags import add_serve_flags, deployment_on_paper
+from rorqual.core.config import Config
+from rorqual.core.deployment import Deployment
+from rorqual.core.errors import ConfigError
+
+_PACKAGES = ("torch", "numpy", "safetensors", "tokenizers", "llguidance", "fastapi", "pyzmq")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument_group("checks").add_argument(
+        "--target",
+        choices=TARGETS,
+        nargs="+",
+        type=str.lower,
+        help="compile every kernel that the flags would launch, with no GPU and no weights",
+    )
+    add_serve_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    _print_versions()
+    deployment = deployment_on_paper(args)
+    if args.target:
+        passed = [_compile_for(target, deployment) for target in args.target]
+    else:
+        passed = [_check_this_device(deployment)]
+    return 0 if all(passed) else 1
+
+
+def _print_versions() -> None:
+    import torch
+
+    print(f"rorqual {__version__}, Python {python.python_version()}, {python.platform()}")
+    print(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    if find_spec("triton"):
+        import triton  # its distribution's name differs from one build of torch to the next
+
+        print(f"Triton {triton.__version__}")
+    if torch.cuda.is_available():
+        runtime = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
+        print(f"{runtime}, NCCL {'.'.join(map(str, torch.cuda.nccl.version()))}")
+        for index in range(torch.cuda.device_count()):
+            gpu = torch.cuda.get_device_properties(index)
+            print(f"GPU {index}: {gpu.name}, {gpu.total_memory / 2**30:.1f} GiB")
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "missing"
+
+
+def _compile_for(target: str, deployment: Deployment) -> bool:
+    if not find_spec("triton"):
+        raise ConfigError(
+            "--target needs Triton, which torch's CPU builds lack: pip install triton"
+        )
+    from rorqual.ops.kernels.interface import KernelOps
+    from rorqual.ops.kernels.launch import Compiled, compile_only
+    from rorqual.ops.platform import Platform
+    from rorqual.parallel.comm import Comm
+    from rorqual.runner.rehearsal import rehearse
+
+    platform, layout = Platform.named(target), deployment.layout
+    print(f"\nCompiling for {target}, with {platform.shared_memory} bytes of shared memory")
+    with compile_only(platform) as compiled:
+        # Where shares are uneven, the first rank's is rounded down and the last's up.
+        for index in sorted({0, layout.ranks - 1}):
+            rehearse(deployment, Comm.unconnected(layout.rank(index)), KernelOps(), platform)
+
+    kernels: dict[str, list[Compiled]] = {}
+    for variant in compiled:
+        kernels.setdefault(variant.name, []).append(variant)
+    print(f"  {'kernel':<32}{'variants':>9}{'most shared':>13}")
+    for name, variants in sorted(kernels.items()):
+        print(f"  {name:<32}{len(variants):>9}{max(v.shared_memory for v in variants):>13}")
+        for error in dict.fromkeys(variant.error for variant in variants if variant.error):
+            print(f"    FAILED: {error}")
+    failed = sum(variant.error is not None for variant in compiled)
+    print(f"{target}: {len(compiled) - failed} of {len(compiled)} variants compile and fit")
+    return not failed
+
+
+def _check_this_device(deployment: Deployment) -> bool:
+    from rorqual.ops.checks import check_ops
+    from rorqual.ops.platform import Platform
+    from rorqual.runner.layouts import heaviest_share
+    from rorqual.runner.startup import pick_device
+
+    # One GPU can stand for any rank, so the others need not be there.
+    device = pick_device(Config(model_path="", device=deployment.config.device), 0)
+    if device.type != "cuda":
+        raise ConfigError("there is no GPU to check; --target compiles for one that is elsewhere")
+    platform = Platform.of(device)
+    model = heaviest_share(deployment, platform)
+    print(f"\nKernels against their PyTorch twins, on {platform.name} in {model.dtype}")
+    print(f"  {'op':<20}{'error':>10}{'tolerance':>11}", flush=True)
+    checks = check_ops(deployment.model, model.comm.rank, device, model.dtype)
+    for check in checks:
+        verdict = "ok" if check.ok else "FAILED"
+        print(f"  {check.op:<20}{check.error:>10.1e}{check.tolerance:>11.1e}  {verdict}")
+    return all(check.ok for check in checks)
