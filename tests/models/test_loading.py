@@ -107,7 +107,7 @@ def test_a_damaged_checkpoint_is_named(copy):
         LocalEngine(copy)
     shard = copy / "model-00003-of-000004.safetensors"
     shard.write_bytes(shard.read_bytes()[:-100])
-    with pytest.raises(ConfigError, match="00003.* cut short"):
+    with pytest.raises(ConfigError, match=r"00003.* cut short"):
         LocalEngine(copy)
     shard.unlink()
     with pytest.raises(ConfigError, match="lacks 'model-00003"):

@@ -11,6 +11,8 @@ from rorqual.core.model_config import ModelConfig, RopeConfig
 def rope_table(model: ModelConfig, positions: int, device: torch.device) -> Tensor:
     """Float32 [positions, rotary]: cosines, then sines."""
     rope, rotary = model.rope, model.qk_rope_head_dim or model.head_dim
+    if device.type == "meta":  # arithmetic there would first import torch's compiler, for seconds
+        return torch.empty(positions, rotary, device=device)
     trained = rope.original_max_position_embeddings or model.max_position_embeddings
     frequencies = 1 / rope.rope_theta ** (torch.arange(0, rotary, 2).float() / rotary)
     stretched = _stretched_share(rope, frequencies, trained)

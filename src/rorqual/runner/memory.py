@@ -100,7 +100,7 @@ def report(deployment: Deployment, model: Model, capacity: Capacity, device_byte
     """Says what the pool came to, and where that is less than was asked for."""
     config, pool = deployment.config, capacity.tokens * token_bytes(model)
     log.info(
-        "weights %.2f GiB; KV pool %.2f GiB, %d tokens; a step takes %d requests, %d prefill tokens",
+        "weights %.2f GiB; KV pool %.2f GiB, %d tokens; a step has %d requests, %d prefill tokens",
         *(
             model.weight_bytes / GIB,
             pool / GIB,

@@ -21,7 +21,6 @@ from rorqual.runner.graphs import buckets_up_to
 from rorqual.runner.memory import capacity_for
 from rorqual.runner.runner import Runner
 
-_LONG_PREFIX = 32768  # past which attention works in slices, and takes no more memory
 _EVERY_OPTION = Request(
     id=0,
     prompt=[0],
@@ -57,7 +56,8 @@ class Rehearsal:
             yield self._plan(PLAIN, 0, [Chunk(row, 0, [0], None) for row in rows])
 
     def worst_case(self) -> Iterator[Plan]:
-        chunks = self._chunks(self._capacity.step_tokens, _LONG_PREFIX)
+        """Attention works through a fixed workspace, so a longer prefix takes no more memory."""
+        chunks = self._chunks(self._capacity.step_tokens, prefix=self._longest)
         yield self._plan(self._deployment.tree, self._capacity.rows, chunks)
         yield from self.every_option()
 
@@ -94,7 +94,7 @@ class Rehearsal:
 
 def rehearse(
     deployment: Deployment, comm: Comm, ops: Ops, platform: Platform, *, every_layer: bool = False
-) -> None:
+) -> Runner:
     """Runs the warm-up on the meta device; unless `every_layer`, on one layer of each kind."""
     if not every_layer:
         config = deployment.model
@@ -108,3 +108,4 @@ def rehearse(
     rehearsal = Rehearsal(deployment, capacity)
     for plan in (*rehearsal.worst_case(), *rehearsal.prefills(), *rehearsal.decodes()):
         runner.step(plan)
+    return runner

@@ -1,5 +1,6 @@
 """From a deployment to a warm runner. Every rank does this at once."""
 
+import logging
 from collections.abc import Callable, Iterable
 
 import msgspec
@@ -12,6 +13,7 @@ from rorqual.core.errors import ConfigError
 from rorqual.core.plan import Capacity, Plan
 from rorqual.models.loading import META, build_model
 from rorqual.models.transformer import Model
+from rorqual.ops.cpu.interface import CompiledOps
 from rorqual.ops.interface import Ops
 from rorqual.ops.platform import Platform
 from rorqual.parallel.comm import Comm
@@ -21,6 +23,8 @@ from rorqual.runner.guides import Guides
 from rorqual.runner.layouts import suggesting_a_layout
 from rorqual.runner.rehearsal import Rehearsal, rehearse
 from rorqual.runner.runner import Runner
+
+log = logging.getLogger(__name__)
 
 Progress = Callable[[str], None]
 
@@ -50,7 +54,7 @@ def start_runner(
     ops: Ops | None = None,
 ) -> Runner:
     platform, on_gpu = Platform.of(device), device.type == "cuda"
-    ops = ops or bind_ops(on_gpu=on_gpu)
+    ops = ops or bind_ops(deployment, device)
     free = comm.world.least(_free_bytes(deployment.config, device))
     unloaded = build_model(deployment, comm, ops, platform, META)
     with suggesting_a_layout(deployment, platform, free):
@@ -75,12 +79,18 @@ def start_runner(
     return runner
 
 
-def bind_ops(*, on_gpu: bool) -> Ops:
-    if not on_gpu:
-        return Ops()
-    from rorqual.ops.kernels.interface import KernelOps  # a CPU needs no Triton
+def bind_ops(deployment: Deployment, device: torch.device) -> Ops:
+    config = deployment.config
+    if device.type == "cuda":
+        from rorqual.ops.kernels.interface import KernelOps  # a CPU needs no Triton
 
-    return KernelOps()
+        if config.enable_torch_compile:
+            log.info("--enable-torch-compile adds nothing on a GPU: decode is compiled already")
+        return KernelOps()
+    if config.enable_torch_compile:
+        log.info("compiling decode for batches of up to %d", config.torch_compile_max_bs)
+        return CompiledOps(config.torch_compile_max_bs * deployment.tree.nodes)
+    return Ops()
 
 
 def _compile_ahead(deployment: Deployment, comm: Comm, ops: Ops, platform: Platform) -> None:

@@ -52,10 +52,11 @@ class Queue:
                 self._preempt(self._last_in_line())
 
     def chunks(self, budget: int) -> list[Chunk]:
-        online = self._share(budget, background=False)
-        if self._waiting[False]:
-            return online
-        return online + self._share(budget - sum(len(c.tokens) for c in online), background=True)
+        """Shortest first, since attention has a cheaper path for leading short chunks."""
+        chunks = self._share(budget, background=False)
+        if not self._waiting[False]:
+            chunks += self._share(budget - sum(len(c.tokens) for c in chunks), background=True)
+        return sorted(chunks, key=lambda chunk: len(chunk.tokens))
 
     def _share(self, budget: int, *, background: bool) -> list[Chunk]:
         """The shortest go first, but the oldest always advances."""
