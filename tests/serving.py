@@ -16,7 +16,9 @@ import psutil
 from tests.data import POCKET
 
 PATIENCE = 400  # seconds; a start takes a few, unless the machine is very busy
-_CLIENT = httpx.Client(timeout=60, headers={"Connection": "close"})  # making one takes 20 ms
+HTTP = httpx.Client(timeout=PATIENCE, headers={"Connection": "close"})  # a new one takes 20 ms
+# OpenMP's threads spin while they wait for each other, which is very slow on a busy machine.
+_ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
 def free_port():
@@ -52,7 +54,7 @@ class Server:
     def health(self):
         """The status of /health, or None while nothing listens."""
         try:
-            return _CLIENT.get(f"{self.url}/health").status_code
+            return HTTP.get(f"{self.url}/health").status_code
         except httpx.TransportError:
             return None
 
@@ -79,7 +81,7 @@ def serve(*flags, env=None, wait=True, prefix=()):
         with log_file.open("wb") as log:
             process = subprocess.Popen(
                 [*map(str, words), "--port", str(port)],  # of a repeated flag, the last wins
-                env=os.environ | {"TMPDIR": folder} | (env or {}),
+                env=_ONE_THREAD | dict(os.environ) | {"TMPDIR": folder} | (env or {}),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=subprocess.STDOUT,

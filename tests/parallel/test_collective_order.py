@@ -1,0 +1,108 @@
+"""At DeepSeek-V3's full size, on the meta device, the ranks of a group make the same calls."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from rorqual.core.config import Config
+from rorqual.core.deployment import Deployment
+from rorqual.core.plan import Admission, Chunk, GroupPlan, Plan
+from rorqual.core.request import LogprobQuery, Request
+from rorqual.core.tree import PLAIN
+from rorqual.models.loading import META, build_model
+from rorqual.ops.kernels import launch
+from rorqual.ops.kernels.interface import KernelOps
+from rorqual.ops.platform import Platform
+from rorqual.parallel.comm import Comm, Group
+from rorqual.runner.memory import capacity_for
+from rorqual.runner.runner import Runner
+from tests.data import SHAPES
+from tests.local import fixed_tree
+
+LAYERS = 61
+
+
+class Recorder(Group):
+    def __init__(self, part, name, calls):
+        super().__init__(part)
+        for method in ("all_reduce", "all_gather", "reduce_scatter", "broadcast"):
+
+            def record(x, method=method):
+                if part.count > 1:
+                    calls.append((name, method, tuple(x.shape), x.dtype))
+                return getattr(Group, method)(self, x)
+
+            setattr(self, method, record)
+
+
+def steps(deployment):
+    """Plans in which only the last attention group has work, and each one's graph bucket."""
+
+    def plan(shape, trees, chunks=(), admitted=()):
+        def group(trees, chunks=(), admitted=()):
+            rows = np.arange(1, trees + 1, dtype=np.int32)
+            return GroupPlan([*admitted], [], np.zeros((0, 3), np.int32), rows, [*chunks])
+
+        idle = [group(0)] * (deployment.layout.attention_groups - 1)
+        return Plan(shape, [*idle, group(trees, chunks, admitted)])
+
+    scored = Request(id=0, prompt=[0] * 9, max_tokens=9, logprobs=LogprobQuery(prompt_from=1))
+    yield plan(PLAIN, 0, [Chunk(1, 0, scored.prompt, None, 1)], [Admission(1, scored)]), None
+    yield plan(deployment.tree, 2, [Chunk(3, 0, [0] * 5, 0)]), None
+    yield plan(deployment.tree, 3), 4
+
+
+def calls_of(deployment, index):
+    rank, calls = deployment.layout.rank(index), []
+    parts = {"world": rank.world, "heads": rank.heads, "across": rank.group}
+    comm = Comm(rank, *(Recorder(part, name, calls) for name, part in parts.items()))
+    platform = Platform.named("sm90")
+    with launch.compile_only(platform):
+        model = build_model(deployment, comm, KernelOps(), platform, META)
+        runner = Runner(deployment, model, capacity_for(deployment, 8192))
+        for plan, bucket in steps(deployment):
+            # Pads as a graph does, and runs what the graph would have captured.
+            runner.graphs = SimpleNamespace(bucket_for=lambda _, b=bucket: b, get=lambda *_: None)
+            runner.step(plan)
+    return calls
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tp_size": 8, **fixed_tree("2/4/4")},
+        {"tp_size": 8, "dp_size": 8, "enable_dp_attention": True, **fixed_tree("1/1/2")},
+        {
+            "tp_size": 8,
+            "dp_size": 2,
+            "enable_dp_attention": True,
+            "ep_size": 4,
+            **fixed_tree("3/2/6"),
+        },
+    ],
+    ids=["tp", "dp attention", "dp attention with tp and ep"],
+)
+def test_all_ranks_make_the_same_collectives(options, monkeypatch):
+    monkeypatch.setattr(launch, "_check", lambda *_: None)
+    config = Config(
+        model_path=str(SHAPES / "deepseek-v3"),
+        speculative_draft_model_path=str(SHAPES / "deepseek-v3-nextn"),
+        **options,
+    )
+    deployment = Deployment.resolve(config, weights=False)
+    layout = deployment.layout
+    calls = [calls_of(deployment, index) for index in range(layout.ranks)]
+
+    def beyond_the_group(calls):
+        return [call for call in calls if call[0] != "heads"]
+
+    for index, ours in enumerate(calls):
+        assert ours == calls[index - layout.rank(index).heads.index]
+        assert beyond_the_group(ours) == beyond_the_group(calls[0])
+        methods = Counter(method for name, method, *_ in ours if name in ("world", "across"))
+        if layout.attention_groups > 1:  # every pass gathers and sums once in each layer
+            passes = 3 * LAYERS + 2 * deployment.tree.steps
+            assert methods.total() == 2 * passes
+    assert len(calls[0]) > 3 * 2 * LAYERS

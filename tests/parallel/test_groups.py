@@ -1,0 +1,120 @@
+"""Real Gloo groups, with a thread for each rank."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rorqual.core.layout import Part
+from rorqual.parallel import symmetric
+from rorqual.parallel.groups import TorchGroup
+from rorqual.parallel.symmetric import MOST_BYTES, ONE_SHOT_BYTES, SymmetricAllReduce
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def on_ranks():
+    """Calls a function with each rank's group, at once."""
+    store = dist.HashStore()
+
+    def join(rank):
+        group = dist.ProcessGroup(store, rank, 2)
+        gloo = dist.ProcessGroup.BackendType.GLOO
+        group._register_backend(CPU, gloo, dist.ProcessGroupGloo(store, rank, 2))
+        group._set_default_backend(gloo)
+        group._set_group_name(f"rank {rank}")
+        return TorchGroup(Part(rank, 2), group, CPU)
+
+    with ThreadPoolExecutor(2) as pool, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        groups = list(pool.map(join, range(2)))
+        yield lambda function: list(pool.map(function, groups))
+
+
+def ours(group, dtype, rows=4):
+    """Not contiguous, and ten times larger on rank 1."""
+    return (torch.arange(3 * rows).view(3, rows) * 10**group.part.index).to(dtype).T
+
+
+@pytest.mark.parametrize("rows", [0, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32])
+def test_each_collective(on_ranks, dtype, rows):
+    first, second = on_ranks(lambda group: ours(group, dtype, rows))
+    total = first + second
+    for name, expected in {
+        "all_reduce": [total, total],
+        "all_gather": [torch.cat([first, second])] * 2,
+        "reduce_scatter": [total[: rows // 2], total[rows // 2 :]],
+        "broadcast": [first, first],
+    }.items():
+        got = on_ranks(lambda group, name=name: getattr(group, name)(ours(group, dtype, rows)))
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_least(on_ranks):
+    assert on_ranks(lambda group: group.least(2**40 - group.part.index)) == [2**40 - 1] * 2
+
+
+@pytest.fixture
+def symmetric_memory(on_ranks, monkeypatch):
+    """Puts Gloo behind torch's own schemas, with its kernels' checks. Faults go in the dict."""
+    groups = {group.group.group_name: group for group in on_ranks(lambda group: group)}
+    faults = {"result": lambda total, rank: total, "rendezvous": lambda rank: None}
+
+    def reduced(shared, x, name):
+        assert shared.shape == x.shape and shared.dtype == x.dtype
+        assert x.is_contiguous() and x.data_ptr() % 16 == 0
+        group = groups[name]
+        return faults["result"](group.all_reduce(x.clone()), group.part.index)
+
+    with torch.library._scoped_library("symm_mem", "IMPL") as library:
+        library.impl("one_shot_all_reduce_copy", lambda s, x, _, name: reduced(s, x, name), "CPU")
+        library.impl(
+            "two_shot_all_reduce_out", lambda s, _, name, out: out.copy_(reduced(s, s, name)), "CPU"
+        )
+        monkeypatch.setattr(symmetric.symmetric_memory, "empty", torch.empty)
+        monkeypatch.setattr(
+            symmetric.symmetric_memory, "rendezvous", lambda _, g: faults["rendezvous"](g.rank())
+        )
+        yield faults
+
+
+def checked(group):
+    return SymmetricAllReduce.if_sound(group, group.group, CPU)
+
+
+def test_sound_symmetric_memory_takes_the_small_all_reduces(on_ranks, symmetric_memory):
+    def run(group):
+        all_reduce = checked(group)
+        unaligned = torch.ones(9)[1:]
+        results = [all_reduce(x) for x in (unaligned, torch.ones(ONE_SHOT_BYTES, 2).T)]
+        all_reduce(torch.zeros(ONE_SHOT_BYTES))  # must leave the earlier results alone
+        return [result.unique().tolist() for result in results]
+
+    assert on_ranks(run) == [[[2], [2]]] * 2
+    assert not SymmetricAllReduce.takes(torch.empty(MOST_BYTES // 4 + 4))
+    assert not SymmetricAllReduce.takes(torch.empty(3))
+    assert not SymmetricAllReduce.takes(torch.empty(8, dtype=torch.float16))
+
+
+def refuse_on_rank_1(rank):
+    if rank:
+        raise RuntimeError("no peer access")
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"result": lambda total, rank: total / 2},
+        {"result": lambda total, rank: total + rank * 1e-6},
+        {"result": lambda total, rank: total * (total.nbytes < MOST_BYTES)},
+        {"result": lambda total, rank: refuse_on_rank_1(rank) or total},
+        {"rendezvous": refuse_on_rank_1},
+    ],
+    ids=["wrong", "ranks round differently", "wrong when large", "raises", "cannot be shared"],
+)
+def test_all_ranks_fall_back_from_unsound_symmetric_memory(on_ranks, symmetric_memory, fault):
+    symmetric_memory |= fault
+    assert on_ranks(checked) == [None, None]
