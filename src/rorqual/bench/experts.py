@@ -33,7 +33,7 @@ def count_experts(deployment: Deployment, results: list[Result]) -> None:
     """Loads the model in this process, and fills in each result's `experts_hit`."""
     deployment = replace(deployment, draft=None, tree=PLAIN)
     device = pick_device(deployment.config, 0)
-    ops, routes = bind_ops(on_gpu=device.type == "cuda"), list[Tensor]()
+    ops, routes = bind_ops(deployment, device), list[Tensor]()
     moe = ops.moe
 
     def recording_moe(x: Activation, layer: Moe, live: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ _GATHERED_AT_ONCE = 1 << 22
 def write_latent(kv: Tensor, layer: LatentAttention, cache: Tensor, batch: Batch) -> None:
     """`kv` is the down projection's output: the latent before its norm, and the key before RoPE."""
     latent, key = kv.split_with_sizes([len(layer.kv_norm.gain), layer.rope.shape[1]], -1)
-    key = _rotate(key[:, None], layer.rope[batch.positions], interleaved=True)[:, 0]
+    key = rotate(key[:, None], layer.rope[batch.positions], interleaved=True)[:, 0]
     _write(cache, batch.slots, torch.cat([rms_norm(latent, layer.kv_norm), key], -1))
 
 
@@ -36,7 +36,7 @@ def latent_attention(
     heads, nope, rank = layer.heads, layer.nope_dim, len(layer.kv_norm.gain)
     q_nope, q_rope = q.unflatten(-1, (heads, -1)).tensor_split([nope], -1)
     q_nope = q_nope.float()
-    q_rope = _rotate(q_rope, layer.rope[batch.positions], interleaved=True).float()
+    q_rope = rotate(q_rope, layer.rope[batch.positions], interleaved=True).float()
     up = fp8.dequantise(layer.kv_up)
     outputs = []
 
@@ -70,7 +70,7 @@ def grouped_attention(
     if layer.q_norm and layer.k_norm:
         q, k = rms_norm(q, layer.q_norm), rms_norm(k, layer.k_norm)
     angles = layer.rope[batch.positions]
-    q, k = _rotate(q, angles, interleaved=False).float(), _rotate(k, angles, interleaved=False)
+    q, k = rotate(q, angles, interleaved=False).float(), rotate(k, angles, interleaved=False)
     _write(cache, batch.slots, torch.cat([k, v], 1).flatten(1))
 
     entry = (2, layer.kv_heads, layer.head_dim)
@@ -90,8 +90,19 @@ def slots_of(page_table: Tensor, page_size: int, rows: Tensor, indexes: Tensor) 
     return page_table[rows, indexes // page_size] * page_size + indexes % page_size
 
 
-def _rotate(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, -1)
+def tree_slots(batch: Batch, trees: Trees, part: slice, keys: int) -> tuple[Tensor, Tensor]:
+    """For some of the trees: the slots of their rows' first `keys` entries, and who sees which."""
+    indexes = torch.arange(keys, device=trees.rows.device)
+    past = (indexes - trees.context[part, None])[:, None]
+    is_ancestor = trees.masks[part, :, None] >> past.clamp(0, trees.window - 1) & 1 == 1
+    visible = (past < 0) | (past < trees.window) & is_ancestor
+    # A slot that nobody sees may hold NaN, so the row's first is read in its place.
+    indexes = indexes * visible.any(1)
+    return slots_of(batch.page_table, batch.page_size, trees.rows[part, None], indexes), visible
+
+
+def rotate(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
+    cos, sin = angles[..., None, :].chunk(2, -1)
     axis = -1 if interleaved else -2
     a, b = x.float().unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], axis).flatten(-2).to(x.dtype)
@@ -110,13 +121,7 @@ def _tree_views(
     stride = max(1, _GATHERED_AT_ONCE // ((max(contexts) + trees.window) * cache.shape[1]))
     for first in range(0, len(contexts), stride):
         part = slice(first, first + stride)
-        indexes = torch.arange(max(contexts[part]) + trees.window, device=cache.device)
-        past = (indexes - trees.context[part, None])[:, None]
-        is_ancestor = trees.masks[part, :, None] >> past.clamp(0, trees.window - 1) & 1 == 1
-        visible = (past < 0) | (past < trees.window) & is_ancestor
-        # A slot that nobody sees may hold NaN, so the row's first is read in its place.
-        indexes = indexes * visible.any(1)
-        slots = slots_of(batch.page_table, batch.page_size, trees.rows[part, None], indexes)
+        slots, visible = tree_slots(batch, trees, part, max(contexts[part]) + trees.window)
         tokens = slice(first * width, (first + len(slots)) * width)
         yield tokens, F.embedding(slots, cache).float(), visible
 

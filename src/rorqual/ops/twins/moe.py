@@ -1,5 +1,6 @@
 """Routing, and the mixture of experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -43,7 +44,13 @@ def route(x: Tensor, layer: Moe, live: Tensor) -> tuple[Tensor, Tensor]:
     return ids.int(), F.pad(weights, (0, layer.shared), value=1)
 
 
-def experts(x: Activation, ids: Tensor, weights: Tensor, stack: Mlp) -> Tensor:
+def experts(
+    x: Activation,
+    ids: Tensor,
+    weights: Tensor,
+    stack: Mlp,
+    mlp: Callable[[Activation, Mlp], Tensor] = mlp,
+) -> Tensor:
     """The weighted sum of each token's experts; zeros for a token with none."""
     total = torch.zeros_like(x.values, dtype=torch.float32)
     ordered, order = ids.flatten().sort()
@@ -51,14 +58,17 @@ def experts(x: Activation, ids: Tensor, weights: Tensor, stack: Mlp) -> Tensor:
     for expert, picks in zip(used.tolist(), order.split(counts.tolist())):
         if expert != NO_EXPERT:
             tokens = picks // ids.shape[1]
-            one = Mlp(_pick(stack.gate_up, expert), _pick(stack.down, expert))
-            output = mlp(Activation(x.values[tokens]), one)
+            output = mlp(Activation(x.values[tokens]), one_expert(stack, expert))
             total.index_add_(0, tokens, output * weights.flatten()[picks, None])
     return total.to(x.values.dtype)
 
 
 def moe(x: Activation, layer: Moe, live: Tensor) -> Tensor:
     return experts(x, *route(x.values, layer, live), layer.experts)
+
+
+def one_expert(stack: Mlp, expert: int) -> Mlp:
+    return Mlp(_pick(stack.gate_up, expert), _pick(stack.down, expert))
 
 
 def _pick(stack: Linear, expert: int) -> Linear:

@@ -1,0 +1,1 @@
+"""Decode on a CPU, in code that TorchInductor generates."""

@@ -1,0 +1,87 @@
+"""Compiles a function of tensors once for all batch sizes, and calls it directly.
+
+A function wrapped in `torch.compile` checks its guards at every call. Once the weights have swept
+the caches that takes about 60 microseconds, which comes to a third of a small model's step.
+"""
+
+import inspect
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rorqual.core.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+# The sizes that loops are planned for. Three rows never fill the threads evenly, so Inductor
+# shares out the next axis too, and a lone row still uses every thread.
+_TYPICAL = {"rows": 3, "nodes": 2, "keys": 256, "slots": 1024}
+_OPTIONS = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
+
+
+class Compiled:
+    """`axes` names, for some parameters, the leading axes whose sizes may vary.
+
+    Every other size, and every argument that is no tensor, selects a variant.
+    """
+
+    def __init__(self, function: Callable[..., Any], **axes: str) -> None:
+        self._function = function
+        self._axes = [axes.get(name, "").split() for name in inspect.signature(function).parameters]
+        self.variants: dict[tuple[Any, ...], Callable[..., list[Tensor]]] = {}
+
+    def __call__(self, *args: Any) -> list[Tensor]:
+        fixed, tensors = [], []
+        for arg, axes in zip(args, self._axes):
+            if isinstance(arg, Tensor):
+                tensors.append(arg.contiguous())
+                arg = arg.shape[len(axes) :]
+            fixed.append(arg)
+        if not (variant := self.variants.get(key := tuple(fixed))):
+            variant = self.variants[key] = self._compile(args)
+        return variant(*tensors)
+
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _compile(self, args: tuple[Any, ...]) -> Callable[..., list[Tensor]]:
+        from torch import _inductor as inductor  # slow to import
+
+        start, name = time.monotonic(), self._function.__name__
+        examples, dynamic = [], []
+        for arg, axes in zip(args, self._axes):
+            if isinstance(arg, Tensor):
+                shape = (*(_TYPICAL[axis] for axis in axes), *arg.shape[len(axes) :])
+                examples.append(torch.empty(shape, dtype=arg.dtype))
+                dynamic.append(dict.fromkeys(range(len(axes)), torch.export.Dim.DYNAMIC))
+        module = _OfTensors(self._function, args)
+        program = torch.export.export(module, tuple(examples), dynamic_shapes=(tuple(dynamic),))
+        graph = program.graph_module
+        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+        try:
+            variant = inductor.compile(graph, inputs, _OPTIONS)
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise ConfigError(
+                f"--enable-torch-compile, which needs a C++ compiler, failed on {name}: {reason}"
+            ) from error
+        log.debug("compiled %s in %.1f s", name, time.monotonic() - start)
+        return variant
+
+
+class _OfTensors(torch.nn.Module):
+    """The function, with its other arguments fixed."""
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.function = function
+        self.fixed = {i: arg for i, arg in enumerate(args) if not isinstance(arg, Tensor)}
+
+    def forward(self, *tensors: Tensor) -> Any:
+        args = list(tensors)
+        for position, value in self.fixed.items():
+            args.insert(position, value)
+        return self.function(*args)
