@@ -56,7 +56,10 @@ def test_anything_else_is_refused(data):
 
 
 def test_the_source_calls_nothing_that_unpickles():
-    calls = r"import pickle|import multiprocessing|_pyobj\(|(gather|scatter|broadcast|send|recv)_object|torch\.load\("
+    calls = (
+        r"import (pickle|multiprocessing)|_pyobj\(|torch\.load\("
+        r"|(gather|scatter|broadcast|send|recv)_object"
+    )
     files = list(Path(rorqual.__file__).parent.rglob("*.py"))
     assert len(files) > 50
     assert [path.name for path in files if re.search(calls, path.read_text())] == []

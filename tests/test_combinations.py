@@ -1,0 +1,249 @@
+"""Every feature works with every other: each pair of them gives what the plain server gives.
+
+A case is a server. Each runs every request of `REQUESTS` at once, beside golden requests.
+"""
+
+import contextlib
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations, product, takewhile
+from operator import eq
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.batches import client as batches
+from tests.data import GOLDEN
+from tests.golden import check_golden, server_info, total
+from tests.serving import HTTP, eventually, serve, serve_nodes
+
+FIXED = "--disable-adaptive-speculation"
+TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
+FLAGS = {
+    "layout": {
+        "single": "",
+        "tp": "--tp 2",
+        "ep": "--tp 4 --ep-size 4",
+        "dp": "--tp 2 --dp 2 --enable-dp-attention",
+        "nodes": "--tp 2",
+        "dp+tp": "--tp 4 --dp 2 --enable-dp-attention",
+        "replicas": "--dp 2",
+    },
+    "speculation": {
+        "off": "--speculative-algorithm NONE",
+        "chain": f"--speculative-num-steps 3 {FIXED}",
+        "tree": f"{TREE} {FIXED}",
+        "adaptive": TREE,
+    },
+    "cache": {"cached": "", "uncached": "--disable-radix-cache"},
+    "chunking": {"chunked": "--chunked-prefill-size 56", "whole": "--chunked-prefill-size -1"},
+    "memory": {"tight": "--max-total-tokens 416", "roomy": "--max-total-tokens 8192"},
+}
+PAIRED_LAYOUTS = ("single", "tp", "ep", "dp", "nodes")  # the others meet only the fixed drafts
+
+
+class Case(NamedTuple):
+    layout: str
+    speculation: str
+    cache: str
+    chunking: str
+    memory: str
+
+
+PLAIN, *CASES = (
+    Case(*line.split())
+    for line in """
+    single    off       uncached  whole    roomy
+    single    off       cached    chunked  tight
+    single    chain     uncached  whole    tight
+    single    tree      cached    whole    roomy
+    single    adaptive  uncached  chunked  roomy
+    tp        off       uncached  whole    roomy
+    tp        chain     cached    chunked  roomy
+    tp        tree      uncached  chunked  tight
+    tp        adaptive  cached    whole    tight
+    ep        off       cached    whole    roomy
+    ep        chain     cached    whole    tight
+    ep        tree      uncached  chunked  roomy
+    ep        adaptive  uncached  whole    roomy
+    dp        off       uncached  chunked  roomy
+    dp        chain     uncached  whole    roomy
+    dp        tree      cached    chunked  tight
+    dp        adaptive  cached    chunked  tight
+    nodes     off       cached    whole    roomy
+    nodes     chain     cached    chunked  tight
+    nodes     tree      uncached  whole    roomy
+    nodes     adaptive  uncached  chunked  roomy
+    dp+tp     off       uncached  whole    roomy
+    dp+tp     chain     cached    chunked  roomy
+    dp+tp     tree      cached    whole    tight
+    replicas  off       cached    whole    roomy
+    replicas  chain     uncached  whole    tight
+    replicas  tree      cached    chunked  roomy
+    """.strip().splitlines()
+)
+
+SAMPLINGS = {
+    "greedy": {"temperature": 0},
+    "seeded": {"temperature": 1.2, "top_p": 0.95, "seed": 7},
+    "penalties": {"temperature": 0, "frequency_penalty": 0.8, "repetition_penalty": 1.5},
+}
+PATTERN = r"[a-m_ .=()\n]{24,32}"
+
+
+def code(index, **more):
+    return {"prompt": GOLDEN[f"code-{index}"]["request"]["prompt"], "max_tokens": 24, **more}
+
+
+FEATURES = {
+    "logprobs": code(0, logprobs=2, echo=True),
+    "grammar": code(1, regex=PATTERN, max_tokens=40),
+    "tools": GOLDEN["tool-call-1"]["request"] | {"max_tokens": 64},
+    "streaming": code(2, stream=True),
+    "batch": code(5),
+}
+REQUESTS = {(f, s): FEATURES[f] | SAMPLINGS[s] for f, s in product(FEATURES, SAMPLINGS)}
+
+
+class Reply(NamedTuple):
+    text: str
+    finish: str
+    calls: list
+    tokens: list
+    logprobs: list
+
+    @classmethod
+    def of(cls, choice):
+        message, scored = choice.get("message", {}), choice.get("logprobs") or {}
+        text = choice.get("text") or f"{message.get('reasoning_content')}|{message.get('content')}"
+        calls = [call["function"] for call in message.get("tool_calls") or []]
+        logprobs = scored.get("token_logprobs", [])[1:]  # the first token has none
+        return cls(text, choice["finish_reason"], calls, scored.get("tokens", [])[1:], logprobs)
+
+
+def ask(server, key):
+    body = REQUESTS[key]
+    if key[0] == "batch":
+        with batches.connect(server) as client:
+            batch = batches.wait(client, batches.start(client, batches.jsonl([body])))
+            (line,) = batches.lines_of(client, batch.output_file_id)
+        return Reply.of(line["response"]["body"]["choices"][0])
+    route = "chat/completions" if "messages" in body else "completions"
+    response = HTTP.post(f"{server.url}/v1/{route}", json=body)
+    assert response.status_code == 200, response.text
+    if not body.get("stream"):
+        return Reply.of(response.json()["choices"][0])
+    events = re.findall(r"^data: (\{.*)$", response.text, re.MULTILINE)
+    choices = [json.loads(event)["choices"][0] for event in events]
+    assert len(choices) > 1
+    return Reply.of(choices[-1] | {"text": "".join(choice["text"] for choice in choices)})
+
+
+@contextlib.contextmanager
+def serving(case, device):
+    flags = " ".join(FLAGS[factor][level] for factor, level in case._asdict().items()).split()
+    flags += ["--device", device, "--page-size", 16, "--context-length", 4096]
+    if device == "cuda":  # fewer graphs to capture
+        flags += ["--max-running-requests", 32]
+    if case.layout == "nodes":
+        with serve_nodes(*flags) as (head, _):
+            yield head
+    else:
+        with serve(*flags) as server:
+            yield server
+
+
+def run_plain(device):
+    with serving(PLAIN, device) as server:
+        return {key: ask(server, key) for key in REQUESTS}
+
+
+def run(case, device):
+    with serving(case, device) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
+        exact, chain = device == "cpu", case.speculation == "chain"
+        check_golden(server, ["tool-call-0"], exact=exact, exact_drafts=exact and chain)  # alone
+        replies = pool.map(lambda key: ask(server, key), REQUESTS)
+        check_golden(server, exact=exact)
+        replies = dict(zip(REQUESTS, replies))
+        eventually(lambda: total(server, "running") == total(server, "used_tokens") == 0)
+        check_features_were_used(server, case)
+    return replies
+
+
+def check_features_were_used(server, case):
+    info = server_info(server)
+    groups = info["internal_states"]
+    assert info["restarts"] == 0
+    assert len(groups) == (2 if "--dp 2" in FLAGS["layout"][case.layout] else 1)
+    assert all(group["generated_tokens_total"] for group in groups)
+    drafted = total(server, "verified_tokens_total") > total(server, "verify_steps_total")
+    assert drafted == (case.speculation != "off")
+    assert bool(total(server, "cache_hit_tokens_total")) == (case.cache == "cached")
+    assert bool(total(server, "preemptions_total")) == (case.memory == "tight")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return run_plain("cpu")
+
+
+@pytest.fixture(scope="module")
+def plain_on_gpu():
+    return run_plain("cuda")
+
+
+def test_the_cases_cover_every_pair():
+    levels = {**FLAGS, "layout": PAIRED_LAYOUTS}
+    for first, second in combinations(levels, 2):
+        met = {(getattr(case, first), getattr(case, second)) for case in CASES}
+        assert met >= set(product(levels[first], levels[second])), (first, second)
+    met = {(case.layout, case.speculation) for case in CASES}
+    assert met >= set(product(FLAGS["layout"], ("off", "chain", "tree")))
+
+
+def test_the_plain_replies_show_each_feature(plain):
+    for feature in ("logprobs", "grammar", "streaming", "batch"):
+        assert len({plain[feature, sampling].text for sampling in SAMPLINGS}) == len(SAMPLINGS)
+    for sampling in SAMPLINGS:
+        assert re.fullmatch(PATTERN, plain["grammar", sampling].text)
+        assert plain["tools", sampling].calls[0]["name"] == "add"
+        assert len(plain["logprobs", sampling].logprobs) > 24
+
+
+@pytest.mark.parametrize("case", CASES, ids="-".join)
+def test_equals_the_plain_server(case, plain):
+    for key, reply in run(case, "cpu").items():
+        assert reply[:-1] == plain[key][:-1], key
+        assert reply.logprobs == pytest.approx(plain[key].logprobs, abs=0.002), key
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("case", [case for case in CASES if case.layout == "single"], ids="-".join)
+def test_is_close_to_the_plain_server_on_a_gpu(case, plain_on_gpu):
+    check_close(run(case, "cuda"), plain_on_gpu)
+
+
+def in_common(first, second):
+    """The length of the prefix that they share."""
+    return len(list(takewhile(bool, map(eq, first, second))))
+
+
+def check_close(replies, plain):
+    """In FP8, logits move with a batch's shape, and a text goes its own way after a near tie."""
+    shared = []
+    for (feature, sampling), reply in replies.items():
+        expected = plain[feature, sampling]
+        if feature == "tools":
+            assert reply.calls == expected.calls
+            continue
+        if feature == "grammar":
+            assert re.fullmatch(PATTERN, reply.text)
+        if feature == "logprobs":
+            count = in_common(reply.tokens, expected.tokens)
+            errors = [abs(a - b) for a, b in zip(reply.logprobs[:count], expected.logprobs)]
+            assert count >= 28 and sum(errors) / count < 0.1
+        else:
+            shared.append(in_common(reply.text, expected.text) / len(expected.text))
+    assert sum(shared) / len(shared) > 0.35, shared
