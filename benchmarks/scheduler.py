@@ -1,6 +1,8 @@
-"""The host's time to plan and retire one speculative step, by the number of running requests."""
+"""The host's time to plan and retire one speculative step, by the number of running requests.
 
-import gc
+The queue is never empty, so requests finish and others are admitted all the while.
+"""
+
 import statistics
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ from rorqual.scheduler.scheduler import Scheduler
 
 V3 = Path(__file__).parents[1] / "tests/fixtures/shapes/deepseek-v3"
 STEPS = 200
+EOS = frozenset({1})
 
 
 def result_of(plan: Plan, rng: np.random.Generator) -> StepResult:
@@ -28,17 +31,14 @@ def result_of(plan: Plan, rng: np.random.Generator) -> StepResult:
 def step_times(running: int) -> list[float]:
     """In milliseconds of this thread's CPU time."""
     config = Config(model_path=str(V3), disable_adaptive_speculation=True)
-    capacity = Capacity(
-        rows=running, pages=running * 64, page_size=64, step_tokens=8192, max_length=4096
-    )
+    sizes = {"page_size": 64, "step_tokens": 8192, "max_length": 4096}
+    capacity = Capacity(rows=running, pages=running * 64, **sizes)
     scheduler = Scheduler(Deployment.resolve(config, weights=False), capacity)
     rng = np.random.default_rng(0)
-    for index in range(running):
+    for index in range(2 * running):
         prompt = rng.integers(2, 100_000, rng.integers(32, 128)).tolist()
-        scheduler.submit(
-            Request(id=index, prompt=prompt, max_tokens=3000, stop_token_ids=frozenset({1}))
-        )
-    gc.freeze()
+        length = int(rng.integers(100, 3000))
+        scheduler.submit(Request(id=index, prompt=prompt, max_tokens=length, stop_token_ids=EOS))
 
     times, earlier = [], None
     while len(times) < STEPS:
@@ -49,7 +49,7 @@ def step_times(running: int) -> list[float]:
         scheduler.take_outputs()
         elapsed = time.thread_time() - start
         assert plan
-        if len(plan.groups[0].tree_rows) == running:
+        if len(plan.groups[0].tree_rows) > 0.99 * running:
             times.append(1e3 * elapsed)
         earlier = result_of(plan, rng)
     return times

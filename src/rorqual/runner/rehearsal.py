@@ -58,7 +58,7 @@ class Rehearsal:
     def worst_case(self) -> Iterator[Plan]:
         """Attention works through a fixed workspace, so a longer prefix takes no more memory."""
         chunks = self._chunks(self._capacity.step_tokens, prefix=self._longest)
-        yield self._plan(self._deployment.tree, self._capacity.rows, chunks)
+        yield self._plan(self._deployment.tree, self._capacity.rows - len(chunks), chunks)
         yield from self.every_option()
 
     def every_option(self) -> Iterator[Plan]:

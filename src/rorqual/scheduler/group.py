@@ -1,10 +1,13 @@
 """One attention group: plans its part of each step, and turns the results into outputs."""
 
+from array import array
 from collections import deque
+from itertools import repeat
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from rorqual.core.deployment import Deployment
 from rorqual.core.plan import FAULT, NO_TOKEN, Capacity, Chunk, GroupPlan, Ints, Stats, StepResult
@@ -17,7 +20,7 @@ from rorqual.scheduler.sequence import NOT_FINITE, Sequence
 
 class _InFlight(NamedTuple):
     plan: GroupPlan
-    sequences: list[Sequence]  # by segment
+    releases: NDArray[np.int64]
 
 
 class Group:
@@ -36,19 +39,17 @@ class Group:
 
     def launch(self, chunks: list[Chunk]) -> GroupPlan:
         plan = self.rows.plan(self.rows.due(), chunks)
-        rows = plan.tree_rows.tolist() + [chunk.row for chunk in chunks]
-        self._in_flight.append(_InFlight(plan, list(map(self.rows.holders.__getitem__, rows))))
+        self._in_flight.append(_InFlight(plan, self.rows.releases.copy()))
         return plan
 
     def retire(self, result: StepResult) -> Ints:
         """Returns the length of each tree's run."""
-        plan, sequences = self._in_flight.popleft()
-        trees = len(plan.tree_rows)
-        counts = (result.tokens != NO_TOKEN).sum(1, dtype=np.int32)
-        runs = self._retire_trees(plan.tree_rows, sequences[:trees], result, counts[:trees])
-        for segment, chunk in enumerate(plan.chunks, trees):
-            if sequences[segment].row:
-                self._retire_chunk(sequences[segment], chunk, result, segment)
+        plan, releases = self._in_flight.popleft()
+        has_same_holder = releases == self.rows.releases
+        runs = self._retire_trees(plan.tree_rows, has_same_holder[plan.tree_rows], result)
+        for segment, chunk in enumerate(plan.chunks, len(plan.tree_rows)):
+            if has_same_holder[chunk.row]:
+                self._retire_chunk(self.rows.holders[chunk.row], chunk, result, segment)
         return runs
 
     def finish(self, sequence: Sequence, output: Output, finish: Finish) -> None:
@@ -67,35 +68,29 @@ class Group:
             cached_tokens=pool.cached * pool.page_size,
         )
 
-    def _retire_trees(
-        self, rows: Ints, sequences: list[Sequence], result: StepResult, counts: Ints
-    ) -> Ints:
-        current = np.array([sequence.row for sequence in sequences], np.int32) == rows
-        self.rows.in_flight[rows[current]] -= 1
-        self.rows.known[rows[current]] += counts[current]
-        runs = counts[current & (counts > 0)]
-        self._stats.verify_steps_total += len(runs)
-        self._stats.verified_tokens_total += int(runs.sum())
-        self._stats.generated_tokens_total += int(runs.sum())
-
+    def _retire_trees(self, rows: Ints, current: NDArray[np.bool_], result: StepResult) -> Ints:
         tokens = result.tokens[: len(rows)]
-        unusual = ~current | (counts == 0) | (tokens == FAULT).any(1)
-        unusual[[s for s in (*result.logprobs, *result.errors) if s < len(rows)]] = True
-        emitted, ends = tokens[tokens != NO_TOKEN].tolist(), counts.cumsum().tolist()
-        start, emit = 0, self._outputs.append
-        for segment, (sequence, end, is_unusual) in enumerate(
-            zip(sequences, ends, unusual.tolist())
-        ):
-            run, request, start = emitted[start:end], sequence.request, end
-            may_end = len(sequence.tokens) + len(run) >= sequence.limit
-            if not (is_unusual or may_end) and request.stop_token_ids.isdisjoint(run):
-                sequence.tokens += run
-                emit(Output(request.id, run, 1))
-            elif sequence.row:
-                output = self._report(sequence, run, result, segment)
-                output.verify_steps = int(bool(run))
-                self._stats.generated_tokens_total -= len(run) - len(output.tokens)
-        return runs
+        emitted = (tokens != NO_TOKEN) & current[:, None]
+        counts = emitted.sum(1, dtype=np.int32)
+        self.rows.in_flight[rows] -= current
+        self.rows.known[rows] += counts
+
+        # Most runs just add their tokens. These loops stay in C: there may be thousands.
+        plain = (counts > 0) & ~self.rows.may_end(rows, tokens)
+        plain[[s for s in (*result.logprobs, *result.errors) if s < len(rows)]] = False
+        flat, ends = tokens[emitted & plain[:, None]].tolist(), counts[plain].cumsum().tolist()
+        runs = list(map(flat.__getitem__, map(slice, [0, *ends], ends)))
+        deque(map(array.fromlist, self.rows.tokens[rows[plain]].tolist(), runs), maxlen=0)
+        self._outputs += map(Output, self.rows.request_ids[rows[plain]].tolist(), runs, repeat(1))
+        self._stats.generated_tokens_total += len(flat)
+
+        for segment in np.flatnonzero(current & ~plain).tolist():
+            run = tokens[segment, : counts[segment]].tolist()
+            output = self._report(self.rows.holders[rows[segment]], run, result, segment)
+            output.verify_steps = int(bool(run))
+        self._stats.verify_steps_total += int(np.count_nonzero(counts))
+        self._stats.verified_tokens_total += int(counts.sum())
+        return counts[counts > 0]
 
     def _retire_chunk(
         self, sequence: Sequence, chunk: Chunk, result: StepResult, segment: int
@@ -114,7 +109,6 @@ class Group:
             self.rows.known[sequence.row] += len(run)
 
         output = self._report(sequence, run, result, segment)
-        self._stats.generated_tokens_total += len(output.tokens)
         if sequence.row:
             self.rows.publish(sequence)
         if scores := result.prompt_logprobs.get(segment):
@@ -136,6 +130,7 @@ class Group:
         else:
             tokens, finish = sequence.commit(run)
         self._outputs.append(output := Output(sequence.request.id, tokens))
+        self._stats.generated_tokens_total += len(tokens)
         if segment in result.logprobs:
             output.logprobs = result.logprobs[segment][: len(tokens)]
         if finish:

@@ -4,8 +4,11 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from rorqual.core.plan import NULL_PAGE
+
+Tokens: TypeAlias = "array[int]"  # a list would take nine times the memory, and slow the collector
 
 
 @dataclass(eq=False, slots=True)
@@ -55,7 +58,7 @@ class PagePool:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
 
-    def match(self, tokens: list[int], limit: int) -> list[Node]:
+    def match(self, tokens: Tokens, limit: int) -> list[Node]:
         """The cached pages that cover the most of `tokens[:limit]`."""
         nodes, node = [], self._root
         for index in range(limit // self.page_size):
@@ -64,7 +67,7 @@ class PagePool:
             nodes.append(node := child)
         return nodes
 
-    def next_entry(self, nodes: list[Node], tokens: list[int]) -> tuple[Node, bytes] | None:
+    def next_entry(self, nodes: list[Node], tokens: Tokens) -> tuple[Node, bytes] | None:
         """The place in the tree that the page after `nodes` will take once it is computed."""
         if not self._sharing or (len(nodes) + 1) * self.page_size >= len(tokens):
             return None
@@ -87,7 +90,7 @@ class PagePool:
         lease.pages += [self._free.pop() if self._free else self._evict() for _ in range(missing)]
         return True
 
-    def publish(self, lease: Lease, tokens: list[int], computed: int) -> list[int]:
+    def publish(self, lease: Lease, tokens: Tokens, computed: int) -> list[int]:
         """Puts the full pages of `tokens[:computed]` in the tree.
 
         A page that the tree has already is swapped for the tree's; their indexes are returned.
@@ -131,9 +134,9 @@ class PagePool:
         if sorted(owned + [node.page for node in nodes]) != list(range(1, self.total + 1)):
             raise AssertionError("a KV page is lost, or has two owners")
 
-    def _key(self, tokens: list[int], index: int) -> bytes:
+    def _key(self, tokens: Tokens, index: int) -> bytes:
         start = index * self.page_size
-        return array("i", tokens[start : start + self.page_size + self._lookahead]).tobytes()
+        return tokens[start : start + self.page_size + self._lookahead].tobytes()
 
     def _hold(self, node: Node) -> None:
         node.holders += 1

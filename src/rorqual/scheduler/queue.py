@@ -11,7 +11,7 @@ from rorqual.scheduler.sequence import Sequence
 _OVERTAKING_WINDOW = 256  # how far back in the queue a short prompt may pass from
 _OLDEST_SHARE = 4  # the oldest prompt is sure of one part in this many
 
-_by_arrival = attrgetter("arrival")
+_by_arrival, _by_priority = attrgetter("arrival"), attrgetter("priority")
 
 
 class Queue:
@@ -23,6 +23,7 @@ class Queue:
         self.sequences: dict[int, Sequence] = {}  # by request id, waiting or running
         self._waiting: dict[bool, list[Sequence]] = {False: [], True: []}  # by `background`
         self._prefilling: list[Sequence] = []  # until their last chunk is back
+        self._displaceable: set[Sequence] = set()  # running in the background
 
     @property
     def wants_prefill(self) -> bool:
@@ -40,6 +41,7 @@ class Queue:
             return
         if not sequence.prefilled:
             self._prefilling.remove(sequence)
+        self._displaceable.discard(sequence)
         self._rows.release(sequence)
 
     def end_prefill(self, sequence: Sequence) -> None:
@@ -47,9 +49,9 @@ class Queue:
         self._prefilling.remove(sequence)
 
     def make_room_for_decodes(self) -> None:
-        for sequence in sorted(self._rows.short_of_pages(), key=attrgetter("priority")):
+        for sequence in sorted(self._rows.short_of_pages(), key=_by_priority):
             while sequence.row and not self._rows.grow(sequence):
-                self._preempt(self._last_in_line())
+                self._preempt(max(self._rows.holders.values(), key=_by_priority))
 
     def chunks(self, budget: int) -> list[Chunk]:
         """Shortest first, since attention has a cheaper path for leading short chunks."""
@@ -64,11 +66,7 @@ class Queue:
             s for s in self._prefilling if s.unplanned and s.request.background == background
         ]
         waiting = self._waiting[background][:_OVERTAKING_WINDOW]
-        if (
-            waiting
-            and not self._rows.free
-            and self._last_in_line().request.background <= background
-        ):
+        if not (self._rows.free or (self._displaceable and not background)):
             waiting = []
         if not budget or not (started or waiting):
             return []
@@ -105,6 +103,8 @@ class Queue:
                 return False
         self._waiting[sequence.request.background].remove(sequence)
         self._prefilling.append(sequence)
+        if sequence.request.background:
+            self._displaceable.add(sequence)
         rows.admit(sequence, prefix)
         underway.add(entry)
         return True
@@ -114,14 +114,10 @@ class Queue:
 
     def _displace_for(self, sequence: Sequence) -> bool:
         """Preempts a background request in favour of an online one."""
-        if sequence.request.background or not self._rows.holders:
+        if sequence.request.background or not self._displaceable:
             return False
-        if displaced := (victim := self._last_in_line()).request.background:
-            self._preempt(victim)
-        return displaced
-
-    def _last_in_line(self) -> Sequence:
-        return max(self._rows.holders.values(), key=attrgetter("priority"))
+        self._preempt(max(self._displaceable, key=_by_arrival))
+        return True
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)

@@ -1,8 +1,11 @@
 """Who holds each device row and its pages: the host's mirror of one attention group."""
 
-import numpy as np
+from collections import Counter
 
-from rorqual.core.plan import NULL_ROW, Admission, Capacity, Chunk, GroupPlan, Ints
+import numpy as np
+from numpy.typing import NDArray
+
+from rorqual.core.plan import FAULT, NULL_ROW, Admission, Capacity, Chunk, GroupPlan, Ints
 from rorqual.scheduler.pages import Node, PagePool
 from rorqual.scheduler.sequence import Sequence
 
@@ -17,12 +20,16 @@ class Rows:
         self.free = list(range(capacity.rows, NULL_ROW, -1))
         self._headroom = headroom
 
-        # By row, so that a step's decodes are planned without a loop over them.
+        # By row, so that a step's decodes are planned and committed as arrays.
         self.decoding = np.zeros(capacity.rows + 1, bool)
         self.known = np.zeros(capacity.rows + 1, np.int64)  # len(tokens)
         self.in_flight = np.zeros_like(self.known)  # steps that will each add a token or more
+        self.releases = np.zeros_like(self.known)  # tells a result for an earlier holder
+        self.request_ids = np.zeros_like(self.known)
+        self.tokens = np.zeros(capacity.rows + 1, object)
         self._limit = np.zeros_like(self.known)
         self._room = np.zeros_like(self.known)
+        self._stop_ids = Counter[int]()  # of all the holders
 
         self._admitted: list[Admission] = []
         self._released: list[int] = []
@@ -37,7 +44,9 @@ class Rows:
         sequence.lease = self.pool.lease(prefix)
         sequence.reused = sequence.planned = sequence.computed = len(prefix) * self.pool.page_size
         self.known[row], self._limit[row] = len(sequence.tokens), sequence.limit
+        self.request_ids[row], self.tokens[row] = sequence.request.id, sequence.tokens
         self.in_flight[row] = 0
+        self._stop_ids.update(sequence.request.stop_token_ids)
         self._write_pages(sequence, range(len(prefix)))
         fits = self.grow(sequence)
         assert fits, "admitted without checking its cost"
@@ -49,7 +58,9 @@ class Rows:
         self.pool.release(sequence.lease)
         row, sequence.row = sequence.row, NULL_ROW
         del self.holders[row]
-        self.decoding[row] = False
+        self.decoding[row], self.tokens[row] = False, None
+        self.releases[row] += 1
+        self._stop_ids -= Counter(sequence.request.stop_token_ids)
         self.free.append(row)
         self._released.append(row)
 
@@ -70,6 +81,11 @@ class Rows:
         return np.flatnonzero(self.decoding & (self.known + self.in_flight < self._limit)).astype(
             np.int32
         )
+
+    def may_end(self, rows: Ints, runs: Ints) -> NDArray[np.bool_]:
+        """False for the runs that surely end nothing. `known` must include them already."""
+        has_stop = np.isin(runs, [FAULT, *self._stop_ids]).any(1)
+        return has_stop | (self.known[rows] >= self._limit[rows])
 
     def short_of_pages(self) -> list[Sequence]:
         rows = self.due()

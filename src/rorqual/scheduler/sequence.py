@@ -1,12 +1,13 @@
 """A request, as the scheduler follows it."""
 
-from dataclasses import dataclass, field, replace
+from array import array
+from dataclasses import dataclass, field
 
 import msgspec
 
 from rorqual.core.plan import FAULT, NULL_ROW, Chunk
 from rorqual.core.request import Finish, Request
-from rorqual.scheduler.pages import Lease
+from rorqual.scheduler.pages import Lease, Tokens
 
 STOP, LENGTH, ABORT = Finish("stop"), Finish("length"), Finish("abort")
 NOT_FINITE = Finish("error", "the model's logits were not finite (NaN or infinity)")
@@ -18,13 +19,13 @@ class Sequence:
 
     request: Request
     arrival: int
-    tokens: list[int]  # the prompt, and the output that has come back from the device
+    tokens: Tokens  # the prompt, and the output that has come back from the device
     limit: int  # of len(tokens)
     score_from: int | None  # the next prompt token whose logprob is owed
     preemptions: int = 0
     owes_cache_report: bool = True
 
-    row: int = NULL_ROW  # again NULL_ROW once released, so that steps in flight are ignored
+    row: int = NULL_ROW  # unless it is running
     lease: Lease = field(default_factory=Lease)
     reused: int = 0  # tokens that came from the prefix cache
     planned: int = 0  # prefill tokens sent to the device
@@ -38,16 +39,13 @@ class Sequence:
         if request.output or (score_from or 0) >= len(request.prompt):
             score_from = None
         limit = len(request.prompt) + request.max_tokens
-        return cls(request, arrival, request.prompt + request.output, limit, score_from)
+        return cls(request, arrival, array("i", request.prompt + request.output), limit, score_from)
 
     def resumed(self) -> "Sequence":
-        output = self.tokens[len(self.request.prompt) :]
+        output = self.tokens[len(self.request.prompt) :].tolist()
         request = msgspec.structs.replace(self.request, output=output)
-        return replace(
-            Sequence(request, self.arrival, self.tokens, self.limit, self.score_from),
-            preemptions=self.preemptions + 1,
-            owes_cache_report=self.owes_cache_report,
-        )
+        kept = (self.arrival, self.tokens, self.limit, self.score_from)
+        return Sequence(request, *kept, self.preemptions + 1, self.owes_cache_report)
 
     @property
     def priority(self) -> tuple[bool, int]:
@@ -71,7 +69,8 @@ class Sequence:
     def next_chunk(self, size: int) -> Chunk:
         start, self.planned = self.planned, self.planned + size
         following = self.tokens[self.planned] if self.unplanned else None
-        return Chunk(self.row, start, self.tokens[start : self.planned], following, self.score_from)
+        tokens = self.tokens[start : self.planned].tolist()
+        return Chunk(self.row, start, tokens, following, self.score_from)
 
     def commit(self, run: list[int]) -> tuple[list[int], Finish | None]:
         """Appends a run up to whichever end comes first in it, and drops the overshoot."""
@@ -86,4 +85,4 @@ class Sequence:
                 break
         if finish is None and self.prefilled and len(self.tokens) >= self.limit:
             finish = LENGTH
-        return self.tokens[start:], finish
+        return self.tokens[start:].tolist(), finish

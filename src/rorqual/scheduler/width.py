@@ -8,7 +8,7 @@ from rorqual.core.plan import Ints
 from rorqual.core.tree import TreeShape
 
 _PERIOD = 4  # steps that a choice holds for: enough to time one between two of its own kind
-_PROBE_GAPS = (4, 128)  # periods between probes: after a change of mind, and at the most
+_PROBE_GAPS = (8, 128)  # periods between probes: after a change of mind, and at the most
 _FADE = 0.98  # the weight that evidence keeps from one step to the next
 _FIRST_GUESS = 0.8  # of acceptance, with the weight of one observation
 _DRAFT_COST = 0.15  # of a plain step, until measured
@@ -68,7 +68,7 @@ class WidthPolicy:
         self._until_probe -= 1
         if self._until_probe > 0:
             return best
-        self._gap = self._until_probe = min(2 * self._gap, _PROBE_GAPS[1])
+        self._gap = self._until_probe = min(4 * self._gap, _PROBE_GAPS[1])
         self._probes += 1
         return neighbours[self._probes % len(neighbours)]
 
