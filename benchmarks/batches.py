@@ -138,6 +138,10 @@ class CountingCluster(Cluster):
         super().start(counting)
 
 
+def is_full(group, capacity):
+    return group.running == capacity.rows or group.used_tokens > 0.75 * capacity.tokens
+
+
 async def latency(flags, probes=50):
     """The steps that end between an online chat's arrival and the step that runs its prompt."""
     parser = argparse.ArgumentParser()
@@ -158,7 +162,7 @@ async def latency(flags, probes=50):
             feeder = Feeder(store, "", partial(complete, service, background=True), service.status)
             feeding = asyncio.create_task(feeder.run())
             for body in chats(probes, max_tokens=1):
-                while min(group.running for group in service.status().groups) < capacity.rows:
+                while not all(is_full(group, capacity) for group in service.status().groups):
                     await asyncio.sleep(0.01)
                 await asyncio.sleep(pause.uniform(0, 0.3))
                 arrival = cluster.steps

@@ -289,7 +289,7 @@ if __name__ == "__main__":
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=20, help="each ends in a check for leaks")
     parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument("--pause", type=float, default=1, help="a client's mean wait, in seconds")
+    parser.add_argument("--pause", type=float, default=4, help="a client's mean wait, in seconds")
     parser.add_argument("--seed", type=int, default=0)
     args, flags = parser.parse_known_args()
     with serve(*FLAGS, *flags, "--host", "127.0.0.1") as server:

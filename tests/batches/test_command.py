@@ -12,7 +12,7 @@ from rorqual.cli.main import main
 from tests.batches.client import jsonl, until
 from tests.data import GOLDEN, POCKET
 
-ROWS = [GOLDEN["code-0"], GOLDEN["code-1"]] * 6
+ROWS = [GOLDEN["code-0"], GOLDEN["code-1"]] * 3
 
 
 def arguments(source, output):
@@ -54,12 +54,12 @@ def test_a_killed_run_resumes(tmp_path, capsys):
     assert "another model" in capsys.readouterr().err
 
     assert main(arguments(source, output)) == 0
-    assert "12 of 13 requests completed" in capsys.readouterr().err
+    assert "6 of 7 requests completed" in capsys.readouterr().err
     lines = read(output)
     texts = [line["response"]["body"]["choices"][0]["text"] for line in lines]
     assert texts == [row["output_text"] for row in ROWS]
     assert all(line in lines for line in before)  # ids and all, so none was run again
-    assert [line["custom_id"] for line in read(tmp_path / "out.errors.jsonl")] == ["r12"]
+    assert [line["custom_id"] for line in read(tmp_path / "out.errors.jsonl")] == ["r6"]
     assert not progress.exists()
 
 

@@ -47,6 +47,7 @@ def test_a_file_reads_the_same_however_it_was_saved(save, form):
 BROKEN = {
     "duplicate": (FIRST + "\n" + FIRST, "duplicate_custom_id", 3, "already used on line 1"),
     "cut short": (FIRST + SECOND[:40], "invalid_json_line", 2, "truncated"),
+    "nan": (jsonl([{"top_p": float("nan")}]), "invalid_json_line", 1, '"top_p": NaN}'),
     "two on a line": (FIRST.strip() + SECOND, "invalid_json_line", 1, "JSON Lines"),
     "array": (f"[{FIRST.strip()},\n{SECOND.strip()}]", "invalid_json_line", 1, "JSON Lines"),
     "indented": (json.dumps(json.loads(FIRST), indent=2), "invalid_json_line", 1, "JSON Lines"),

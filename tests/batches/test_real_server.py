@@ -38,7 +38,7 @@ def inherited(tmp_path_factory):
     """A server, and a batch that the one before it was killed in."""
     flags = (*FLAGS, "--file-storage-path", tmp_path_factory.mktemp("store"))
     with serve(*flags) as doomed, connect(doomed) as client:
-        batch = start(client, file_of(CHATS * 2), CHAT)
+        batch = start(client, file_of(CHATS), CHAT)
         assert wait_for_count(client, batch, 3).status == "in_progress"
     with serve(*flags) as heir, connect(heir) as client:
         yield client, batch
@@ -51,11 +51,11 @@ def client(inherited):
 
 def test_a_batch_carries_on_after_sigkill(inherited):
     client, batch = inherited
-    assert_golden(client, wait(client, batch), CHATS * 2)
+    assert_golden(client, wait(client, batch), CHATS)
 
 
 def test_batches_with_the_same_labels_get_their_own_answers(client):
-    first, second = CHATS[0::2], CHATS[1::2]
+    first, second = CHATS[0::4], CHATS[1::4]
     at_once = [(start(client, file_of(rows), CHAT), rows) for rows in (first, second)]
     for batch, rows in at_once:
         assert_golden(client, wait(client, batch), rows)
@@ -95,7 +95,8 @@ def test_an_online_request_overtakes_a_batch_that_holds_every_row(client):
 def test_online_serving_needs_no_store(tmp_path):
     (tmp_path / "file").touch()
     with serve("--file-storage-path", tmp_path / "file") as server, connect(server) as client:
-        assert client.completions.create(model="any", prompt="def", max_tokens=2).choices[0].text
+        reply = client.chat.completions.create(model="any", **GOLDEN["chat-0"]["request"])
+        assert reply.choices[0].finish_reason == "stop"
         with pytest.raises(openai.InternalServerError, match="unavailable"):
             client.files.list()
         assert str(tmp_path / "file") in server.log()

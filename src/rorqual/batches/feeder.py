@@ -48,6 +48,7 @@ class Feeder:
         self._status = status
         self._jobs: dict[str, Job] = {}
         self._setbacks: dict[str, tuple[float, str]] = {}  # when to try again, and why
+        self._foreign: set[str] = set()
         self._woken = asyncio.Event()
 
     def wake(self) -> None:
@@ -68,10 +69,10 @@ class Feeder:
             while True:
                 self._woken.clear()
                 try:
-                    await self._claim_jobs(tasks, slots)
                     if time.monotonic() >= next_sweep:
                         next_sweep = time.monotonic() + SWEEP_SECONDS
                         await self.store.call(self.store.sweep)
+                    await self._claim_jobs(tasks, slots)
                 except StoreError as error:
                     if str(error) != last_error:
                         log.error("%s", last_error := str(error))
@@ -83,13 +84,17 @@ class Feeder:
         while not (status := self._status()).capacity:
             await asyncio.sleep(0.1)
         rows = status.capacity.rows * max(len(status.groups), 1)
-        # The surplus waits in the scheduler, so a freed row is refilled in the very next step.
-        return Slots(rows + max(rows // 2, 16))
+        # As many again wait in the scheduler, so rows that all end at once are refilled at once.
+        return Slots(rows + max(rows, 16))
 
     async def _claim_jobs(self, tasks: asyncio.TaskGroup, slots: Slots) -> None:
         unfinished = await self.store.call(self.store.unfinished)
         ids = {batch.id for batch, _ in unfinished}
         self._setbacks = {key: why for key, why in self._setbacks.items() if key in ids}
+        foreign = {batch.id for batch, key in unfinished if key != self.model_key}
+        for batch_id in sorted(foreign - self._foreign):
+            log.info("%s was made for another model, and is left to a server of that one", batch_id)
+        self._foreign = foreign
         for batch, key in unfinished:
             if self._wants(batch, key) and (
                 claim := await self.store.call(self.store.claim, batch.id)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 from collections.abc import Generator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -119,7 +120,8 @@ def _parse(number: int, text: str) -> Line:
         message = f'{error}; a request is {{"custom_id", "method", "url", "body"}}'
         raise InputError("invalid_request", message, number) from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError("invalid_json_line", f"{error}; {_JSON_LINES}", number) from None
+        message = f"{error}{_excerpt(text, error)}; {_JSON_LINES}"
+        raise InputError("invalid_json_line", message, number) from None
     if envelope.method is not None and envelope.method.strip().upper() != "POST":
         message = f"method must be POST, not {_quote(envelope.method)}"
         raise InputError("invalid_method", message, number, "method")
@@ -153,6 +155,13 @@ def _check_model(line: Line, model: str | None) -> str | None:
         message = f"model is {_quote(named)}, but earlier lines name {_quote(model)}"
         raise InputError("model_mismatch", message, line.number, "body.model")
     return model or named
+
+
+def _excerpt(text: str, error: Exception) -> str:
+    if not (where := re.search(r"\(byte (\d+)\)", str(error))):
+        return ""
+    start = max(int(where[1]) - 20, 0)
+    return f" near `{text.encode()[start : start + 40].decode(errors='ignore')}`"
 
 
 def _quote(text: str) -> str:

@@ -14,7 +14,7 @@ import msgspec
 from msgspec.json import encode
 
 from rorqual.batches import disk
-from rorqual.batches.database import Database, off_loop
+from rorqual.batches.database import Database, StoreError, off_loop
 from rorqual.batches.disk import Draft
 from rorqual.batches.lines import Verdict
 from rorqual.batches.objects import Batch, Ending, File, Problem, Problems, now
@@ -54,7 +54,10 @@ class Store:
 
     @classmethod
     async def open(cls, folder: Path) -> "Store":
-        return await off_loop(None, lambda: cls(folder))
+        try:
+            return await off_loop(None, lambda: cls(folder))
+        except StoreError as error:
+            raise StoreError(f"{error} ({folder})") from error
 
     async def call(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Runs `work` on the store's own threads. Trouble with the disk raises StoreError."""

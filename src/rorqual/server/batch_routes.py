@@ -113,21 +113,25 @@ class BatchService:
         self._tried_opening.set()
 
     async def _feed(self) -> None:
-        chosen = self._deployment.config.file_storage_path
-        folder = Path(chosen).expanduser() if chosen else platformdirs.user_data_path("rorqual")
         while not self._feeder:
             try:
-                key = await off_loop(None, lambda: model_key(self._deployment))
-                self._feeder = Feeder(await Store.open(folder), key, self._run_line, self._status)
-            except StoreError as error:
+                self._feeder = await self._open()
+            except Exception as error:  # whatever it is, online requests must still be served
                 if not self._unavailable:
-                    log.error("files and batches are off until %s can be used. %s", folder, error)
+                    log.error("files and batches are off for now. %s", error)
                 self._unavailable = str(error)
                 self._tried_opening.set()
                 await asyncio.sleep(RETRY_SECONDS)
         self._tried_opening.set()
-        log.info("files and batches are kept in %s", folder)
         await self._feeder.run()
+
+    async def _open(self) -> Feeder:
+        chosen = self._deployment.config.file_storage_path
+        folder = Path(chosen).expanduser() if chosen else platformdirs.user_data_path("rorqual")
+        key = await off_loop(None, lambda: model_key(self._deployment))
+        feeder = Feeder(await Store.open(folder), key, self._run_line, self._status)
+        log.info("files and batches are kept in %s", folder)
+        return feeder
 
     @contextlib.asynccontextmanager
     async def _opened(self) -> AsyncIterator[tuple[Store, Feeder]]:
