@@ -125,10 +125,8 @@ class Group:
     def _report(
         self, sequence: Sequence, run: list[int], result: StepResult, segment: int
     ) -> Output:
-        if error := result.errors.get(segment):
-            tokens, finish = list[int](), Finish("error", error)
-        else:
-            tokens, finish = sequence.commit(run)
+        error = result.errors.get(segment)
+        tokens, finish = ([], Finish("error", error)) if error else sequence.commit(run)
         self._outputs.append(output := Output(sequence.request.id, tokens))
         self._stats.generated_tokens_total += len(tokens)
         if segment in result.logprobs:
