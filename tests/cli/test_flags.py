@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from itertools import chain
+from pathlib import Path
 
 import msgspec
 import pytest
 
 from rorqual.cli import flags
 from rorqual.cli.main import Parser, main
-from rorqual.core.config import Config
+from rorqual.core.config import Config, flag
 from rorqual.core.deployment import Deployment
 from rorqual.core.errors import ConfigError
 from tests.cli.launch_lines import every_line, flags_of
@@ -130,3 +132,9 @@ def test_help_is_grouped_and_imports_nothing_slow(entry):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "msgspec" in imported
     assert not imported & {"torch", "triton", "fastapi", "huggingface_hub", "numpy"}
+
+
+def test_the_manual_lists_every_flag():
+    manual = (Path(__file__).parents[2] / "docs" / "cli.md").read_text(encoding="utf-8")
+    names = [*map(flag, Config.__struct_fields__), *chain(*flags.ALIASES.values())]
+    assert [name for name in names if f"`{name}`" not in manual] == []

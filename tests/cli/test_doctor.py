@@ -1,0 +1,47 @@
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+
+from rorqual.bench.gpus import TARGETS
+from rorqual.cli.main import main
+from tests.cli.launch_lines import flags_of
+from tests.data import POCKET
+
+launch = pytest.importorskip("rorqual.ops.kernels.launch")
+
+# DeepSeek-V3 at TP 8, with a tree, so that every op is launched.
+V3 = flags_of("tree-no-cache")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_kernel_of_v3_compiles_and_fits(target, capsys):
+    status = main(["doctor", *V3, "--target", target])
+    report = capsys.readouterr().out
+    assert status == 0, report
+    good, total = map(int, re.search(rf"{target}: (\d+) of (\d+) variants", report).groups())
+    assert good == total > 30
+    assert f"torch {torch.__version__}" in report
+
+
+def test_overflowing_shared_memory_is_a_failure(monkeypatch, capsys):
+    check = launch._check
+
+    def with_less_room(kernel, build, target):
+        return check(kernel, build, replace(target, shared_memory=1024))
+
+    monkeypatch.setattr(launch, "_check", with_less_room)
+    assert main(["doctor", *V3, "--target", "gfx942"]) == 1
+    assert re.search(r"FAILED: needs \d+ bytes of shared memory", capsys.readouterr().out)
+
+
+def test_without_a_gpu_it_points_to_targets(capsys):
+    assert main(["doctor", "--model", str(POCKET), "--device", "cpu"]) == 1
+    assert "--target" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_every_op_matches_its_twin(capsys):
+    assert main(["doctor", "--model", str(POCKET)]) == 0
+    assert re.search(r"latent_attention .* ok", capsys.readouterr().out)
