@@ -41,9 +41,11 @@ class Platform:
             return cls.named("cpu")
         gpu = torch.cuda.get_device_properties(device)
         if torch.version.hip:
-            arch, shared_memory = gpu.gcnArchName.split(":")[0], gpu.shared_memory_per_block
+            arch = gpu.gcnArchName.split(":")[0]
+            shared_memory = cls.named(arch if arch in _KNOWN else "gfx942").shared_memory
         else:
-            arch, shared_memory = f"sm{gpu.major}{gpu.minor}", gpu.shared_memory_per_block_optin
+            arch = f"sm{gpu.major}{gpu.minor}"
+            shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
         real = cls(arch, arch, gpu.multi_processor_count, shared_memory)
         if not real.is_amd and real.capability < 80:
             raise ConfigError(f"{gpu.name} is {arch}, and the kernels need sm80 or newer")

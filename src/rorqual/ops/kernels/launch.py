@@ -13,15 +13,13 @@ import torch
 import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.compiler import ASTSource, CompilationError, CompiledKernel, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from rorqual.ops.platform import Platform
-
-X_EARLY = tl.constexpr(int(os.environ.get("X_EARLY", 1)))
 
 
 class Compiled(NamedTuple):
@@ -35,7 +33,7 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any
 
     A kernel with a last parameter `PDL: tl.constexpr` gets it from here. Such a kernel may start
     early, so all its programs must call `wait_for_inputs` before they write anything, or read
-    anything that a step changes.
+    what the kernels just before it wrote.
     """
     if 0 in grid:
         return
@@ -95,16 +93,18 @@ def compile_only(target: Platform) -> Iterator[list[Compiled]]:
 def wait_for_inputs(PDL: tl.constexpr):
     """Waits for every earlier kernel to finish, and lets the next one start up to its own wait."""
     if PDL:
-        if X_EARLY == 2:
-            gdc_launch_dependents()
         gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
 def start_next(PDL: tl.constexpr):
-    """For a short kernel: lets the next one start, and fetch its weights, before this one waits."""
-    if PDL and X_EARLY >= 1:
+    """For a short kernel: lets the next one start, and fetch its weights, before this one waits.
+
+    Matrix products never call this. So once a kernel starts, all that came before the latest
+    product has finished, and may be read without waiting.
+    """
+    if PDL:
         gdc_launch_dependents()
 
 
@@ -153,6 +153,8 @@ def _check(kernel: JITFunction, build: Callable[[], CompiledKernel], target: Pla
             # The launcher is C, built on first use: this leaves it in Triton's cache.
             driver.active.launcher_cls(compiled.src, compiled.metadata)
     except Exception as error:
+        while isinstance(error.__cause__, CompilationError):  # down to the function at fault
+            error = error.__cause__
         return Compiled(kernel.__name__, 0, f"{type(error).__name__}: {error}")
     needed, limit = compiled.metadata.shared, target.shared_memory
     problem = f"needs {needed} bytes of shared memory, of {limit}" if needed > limit else None

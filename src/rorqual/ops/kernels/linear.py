@@ -99,5 +99,6 @@ def _add_norm_kernel(
         tl.store(values + at, normed, inside)
     if quantised is not None:
         small, scale = quantise_groups(normed, quantised.dtype.element_ty, POWER_OF_TWO)
-        tl.store(quantised + at, small, inside)
+        # As many to a thread as it has values, or they would all change threads first.
+        tl.store(quantised + tl.max_contiguous(at, [1, 8]), small, inside)
         tl.store(scales + group * scale_stride + token, scale, group < WIDTH // 128)

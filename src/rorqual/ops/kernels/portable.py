@@ -1,7 +1,5 @@
 """The matrix product that runs on every platform: dense or by expert, FP8 or not."""
 
-import os
-
 import torch
 import triton
 import triton.language as tl
@@ -10,13 +8,13 @@ from torch import Tensor
 from rorqual.ops.batch import Activation
 from rorqual.ops.kernels.launch import launch, wait_for_inputs
 from rorqual.ops.kernels.quantise import swiglu, takes_fp8
-from rorqual.ops.kernels.routing import Routes
+from rorqual.ops.kernels.routing import Routes, blocks_of
 from rorqual.ops.kernels.tiles import Tile
 from rorqual.ops.weights import Linear
 
 PREFETCH_BYTES = 20_000_000  # of one matrix; well within the L2 cache
 
-PREFETCH_KIND = tl.constexpr(int(os.environ.get("X_PREFETCH", 1)))
+X_MODE = 1
 
 
 def multiply(
@@ -31,20 +29,12 @@ def multiply(
         weight = weight.view(torch.int8)
     splits, rows = out.shape[:2]
     share = -(-inputs // (splits * tile.inputs)) * tile.inputs
-    if routes is None:
-        blocks, picks, tables = -(-rows // tile.tokens), 1, (None, None)
-    elif routes.order is None:
-        blocks, picks, tables = rows, routes.experts.shape[1], (routes.experts, None)
-    else:
-        blocks, picks, tables = len(routes.order), 1, (routes.order, routes.blocks)
-    prefetch = 0
-    if routes is None and rows <= 256 and inputs % 128 == 0:
-        prefetch = min(share * weight.itemsize, PREFETCH_BYTES // (outputs * splits) // 128 * 128)
+    blocks, picks, tables = blocks_of(routes, rows, tile.tokens)
     launch(
         _multiply, (blocks * -(-outputs // tile.outputs), splits),
         source, x.scale if fp8 else None, weight, layer.scale, layer.bias, out, *tables,
-        rows, outputs, inputs, share, prefetch, source.stride(0), len(source) if fp8 else 0,
-        layer.block_rows, picks, rows // max(len(x.values), 1), gated, inputs % tile.inputs == 0,
+        rows, outputs, inputs, share, source.stride(0), len(source) if fp8 else 0,
+        rows // max(len(x.values), 1), layer.block_rows, picks, gated, inputs % tile.inputs == 0,
         tile.tokens, tile.outputs, tile.inputs, tile.stages,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -56,30 +46,6 @@ def locate(index, blocks, tiles, TOGETHER: tl.constexpr):
     first = index // (TOGETHER * tiles) * TOGETHER
     together, index = tl.minimum(blocks - first, TOGETHER), index % (TOGETHER * tiles)
     return first + index % together, index // together
-
-
-@triton.jit
-def _prefetch(weight, stride, last_row, size, ROWS: tl.constexpr):
-    """Starts `size` bytes of each row on their way to the L2 cache."""
-    if PREFETCH_KIND == 1:
-        PIECES: tl.constexpr = max(tl.extra.cuda.num_threads() // ROWS, 1)
-        index = tl.arange(0, ROWS * PIECES)
-        piece = size // PIECES
-        start = (weight + tl.minimum(index // PIECES, last_row) * stride).to(tl.int64)
-        tl.inline_asm_elementwise(
-            "cp.async.bulk.prefetch.L2.global [$1], $2; // $0", "=r,l,r",
-            [start + index % PIECES * piece, piece], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
-    if PREFETCH_KIND >= 2:
-        STEP: tl.constexpr = 128 if PREFETCH_KIND == 2 else 64
-        index = tl.arange(0, ROWS * 8)
-        start = (weight + tl.minimum(index // 8, last_row) * stride).to(tl.int64)
-        for offset in range(0, size, 8 * STEP):
-            tl.inline_asm_elementwise(
-                "prefetch.global.L2 [$1]; // $0", "=r,l",
-                [start + tl.minimum(offset + index % 8 * STEP, size - STEP)], tl.int32,
-                is_pure=False, pack=1,
-            )  # fmt: skip
 
 
 @triton.jit
@@ -99,11 +65,11 @@ def _decode(bits, dtype: tl.constexpr):
     return ((bits.to(tl.int16) << 7) & -0x4080).to(tl.float16, bitcast=True).to(dtype)
 
 
-@triton.jit(do_not_specialize=["rows", "prefetch"])
+@triton.jit(do_not_specialize=["rows", "rows_per_x"])
 def _multiply(
     x, x_scale, weight, weight_scale, bias, out, picks, blocks,
-    rows, outputs, inputs, share, prefetch, x_stride, x_scale_stride,
-    SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr, ROWS_PER_X: tl.constexpr,
+    rows, outputs, inputs, share, x_stride, x_scale_stride, rows_per_x,
+    SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr,
     GATED: tl.constexpr, EVEN: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
     PDL: tl.constexpr,
@@ -118,11 +84,6 @@ def _multiply(
     weight_row = tl.minimum(column, outputs - 1)
     if GATED:  # each gate row beside its up row
         weight_row = weight_row // 2 + weight_row % 2 * (outputs // 2)
-    if PDL and picks is None and not GATED:
-        size = tl.minimum(prefetch, (stop - start) * (weight.dtype.element_ty.itemsize))
-        if (size > 0) & (block == 0):
-            corner = weight + (tile * OUTPUTS).to(tl.int64) * inputs + start
-            _prefetch(corner, inputs, outputs - 1 - tile * OUTPUTS, size, OUTPUTS)
     wait_for_inputs(PDL)
 
     if picks is None:
@@ -143,7 +104,7 @@ def _multiply(
     # A tensor core wants 64 rows on its left, so a few tokens go on its right.
     SWAP: tl.constexpr = TOKENS < 64
     STEP: tl.constexpr = INPUTS if weight_scale is None else 128
-    x_row = row // ROWS_PER_X
+    x_row = row if picks is None else row // rows_per_x
     channel = tl.arange(0, STEP)[None, :]
     x += x_row.to(tl.int64)[:, None] * x_stride + channel
     weight += (expert * outputs + weight_row).to(tl.int64)[:, None] * inputs + channel

@@ -6,8 +6,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from rorqual.core.model_config import FP8_BLOCK
 from rorqual.ops.batch import Activation
-from rorqual.ops.kernels import portable
+from rorqual.ops.kernels import hopper, portable, resident
 from rorqual.ops.kernels.launch import launch, platform, start_next, wait_for_inputs
 from rorqual.ops.kernels.quantise import (
     quantise_groups,
@@ -16,7 +17,7 @@ from rorqual.ops.kernels.quantise import (
     with_room_to_quantise,
 )
 from rorqual.ops.kernels.routing import Routes
-from rorqual.ops.kernels.tiles import SMALLEST_BLOCK, Problem, Tile, bucket, tile_for
+from rorqual.ops.kernels.tiles import Problem, Tile, bucket, portable_tile, tile_for
 from rorqual.ops.weights import Linear, Mlp
 
 
@@ -37,16 +38,19 @@ def partial_products(
     x: Activation, layer: Linear, routes: Routes | None, dtype: torch.dtype
 ) -> Tensor:
     """[splits, rows, outputs], to be summed. Float32 if there are several splits."""
-    return _multiply(_ready(x, layer), layer, routes, _tile(x, layer, routes, False), dtype)
+    tile = _tile(x, layer, routes, gated=False, widened=dtype != x.values.dtype)
+    return _multiply(_ready(x, layer), layer, routes, tile, dtype)
 
 
 def gated_product(x: Activation, weights: Mlp, routes: Routes | None = None) -> Activation:
     """silu(gate(x)) * up(x), ready for the down projection."""
     layer, down = weights.gate_up, weights.down
-    x, tile = _ready(x, layer), _tile(x, layer, routes, True)
+    x, tile = _ready(x, layer), _tile(x, layer, routes, gated=True)
     values = x.values.new_empty((_rows(x, routes), down.weight.shape[-1]))
     out = with_room_to_quantise(values, down)
-    if tile.kernel == "portable" and tile.splits == 1 and out.quantised is None:
+    if tile.kernel == "hopper":
+        hopper.multiply(x, layer, routes, out, gated=True)
+    elif tile.kernel == "portable" and tile.splits == 1 and out.quantised is None:
         portable.multiply(x, layer, routes, tile, values[None], gated=True)
     else:
         _finish(_multiply(x, layer, routes, tile, values.dtype), out, down, gated=True)
@@ -57,13 +61,21 @@ def _rows(x: Activation, routes: Routes | None) -> int:
     return routes.experts.numel() if routes else len(x.values)
 
 
-def _tile(x: Activation, layer: Linear, routes: Routes | None, gated: bool) -> Tile:
+def _tile(
+    x: Activation, layer: Linear, routes: Routes | None, gated: bool, widened: bool = False
+) -> Tile:
     outputs, inputs = layer.weight.shape[-2:]
     if routes:
         work = (bucket(len(routes.experts)), routes.block, routes.expected_blocks)
     else:
-        work = (max(bucket(len(x.values)), SMALLEST_BLOCK), 0, 0)
-    return tile_for(Problem(layer.weight.itemsize * 8, outputs, inputs, gated, *work), platform())
+        work = (bucket(len(x.values)), 0, 0)
+    problem = Problem(layer.weight.itemsize * 8, outputs, inputs, gated, *work)
+    tile = tile_for(problem, platform())
+    if tile.kernel == "torch":
+        suits = not (widened and platform().is_amd)  # not every ROCm build can widen a product
+    else:
+        suits = tile.kernel == "portable" or (layer.bias is None and layer.block_rows == FP8_BLOCK)
+    return tile if suits else portable_tile(problem, platform())
 
 
 def _ready(x: Activation, layer: Linear) -> Activation:
@@ -82,7 +94,12 @@ def _multiply(
         return torch.mm(x.values, layer.weight.T, out_dtype=dtype)[None]
     shape = (tile.splits, _rows(x, routes), layer.weight.shape[-2])
     out = x.values.new_empty(shape, dtype=dtype if tile.splits == 1 else torch.float32)
-    portable.multiply(x, layer, routes, tile, out, gated=False)
+    if tile.kernel == "hopper":
+        hopper.multiply(x, layer, routes, Activation(out[0]), gated=False)
+    elif tile.kernel == "resident":
+        resident.multiply(x, layer, routes, tile, out)
+    else:
+        portable.multiply(x, layer, routes, tile, out, gated=False)
     return out
 
 

@@ -59,6 +59,17 @@ def route(logits: Tensor, layer: Moe, live: Tensor) -> Routes:
     return _sort(routes, counts, stack)
 
 
+def blocks_of(
+    routes: Routes | None, rows: int, tokens: int
+) -> tuple[int, int, tuple[Tensor | None, Tensor | None]]:
+    """How many blocks of `tokens` a product has, the picks to search for each, and its tables."""
+    if routes is None:
+        return -(-rows // tokens), 0, (None, None)
+    if routes.order is None:
+        return rows, routes.experts.shape[1], (routes.experts, None)
+    return len(routes.order), 0, (routes.order, routes.blocks)
+
+
 def _sort(routes: Routes, counts: Tensor, stack: int) -> Routes:
     """A block's order varies from run to run, but no pick's result depends on it."""
     experts, block, picks = routes.experts, routes.block, routes.experts.numel()
@@ -128,20 +139,19 @@ def _choose(
     key = tl.where(real, key, TAKEN)
 
     # Flat, so that each maximum is one instruction across the warp.
-    key, expert, scores = tl.ravel(key), tl.ravel(expert), tl.ravel(scores)
+    key, scores, place = tl.ravel(key), tl.ravel(scores), tl.arange(0, key.numel)
     pick = tl.arange(0, triton.next_power_of_2(TOP_K + SHARED))
-    chosen, weight = tl.zeros(pick.shape, tl.int32), tl.zeros(pick.shape, tl.float32)
-    for k in tl.static_range(TOP_K):
-        is_best = key == tl.max(key)
-        best = tl.min(tl.where(is_best, expert, GROUPS * GROUP_SIZE))
-        is_best &= expert == best
-        chosen = tl.where(pick == k, best - first_held, chosen)
-        weight = tl.where(pick == k, tl.sum(tl.where(is_best, scores, 0)), weight)
-        key = tl.where(is_best, TAKEN, key)
+    chosen = tl.zeros(pick.shape, tl.int32)
+    for k in range(TOP_K):
+        best = tl.min(tl.where(key == tl.max(key), place, place.numel))
+        chosen = tl.where(pick == k, best, chosen)
+        key = tl.where(place == best, TAKEN, key)
+    is_routed = pick < TOP_K
+    weight = tl.where(is_routed, tl.gather(scores, chosen, 0), 0)
+    chosen = chosen // member.numel * GROUP_SIZE + chosen % member.numel - first_held
     if NORMALISE:
         weight /= tl.sum(weight) + 1e-20
 
-    is_routed = pick < TOP_K
     ours = tl.where(is_routed, (chosen >= 0) & (chosen < held), token % parts == part) & is_live
     chosen = tl.where(is_routed, chosen, held + pick - TOP_K)
     at = token * (TOP_K + SHARED) + pick

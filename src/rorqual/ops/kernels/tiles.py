@@ -1,7 +1,9 @@
 """How each matrix product is cut up: by a table tuned on the platform, or else by a plain rule."""
 
 import json
+from collections.abc import Iterator
 from functools import cache
+from itertools import product
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -32,7 +34,7 @@ class Problem(NamedTuple):
 class Tile(NamedTuple):
     """One program multiplies `tokens` x `outputs`, `inputs` at a time, over 1/`splits` of them."""
 
-    kernel: Literal["portable", "hopper", "torch"]
+    kernel: Literal["portable", "hopper", "resident", "torch"]
     tokens: int = 0
     outputs: int = 0
     inputs: int = 0
@@ -61,20 +63,65 @@ def choices(platform: Platform) -> dict[Problem, Tile]:
 
 
 def default_tile(problem: Problem, platform: Platform) -> Tile:
-    tokens = problem.block or min(problem.tokens, largest_block(platform))
-    if problem.bits > 8 and not problem.block and problem.tokens > 128 and platform.name != "cpu":
+    if problem.bits > 8 and not problem.block and problem.tokens >= 128 and platform.name != "cpu":
         return Tile("torch")
-    inputs = (
-        128 if problem.bits == 8 or (problem.bits == 16 and tokens <= 32) else 1024 // problem.bits
+    many = problem.block >= 128 if problem.block else problem.tokens * problem.outputs >= 2**21
+    if many and suits_hopper(problem, platform):
+        return Tile("hopper")
+    return portable_tile(problem, platform)
+
+
+def suits_hopper(problem: Problem, platform: Platform) -> bool:
+    whole = (
+        problem.inputs * problem.bits % 1024 == 0
+        and problem.outputs % (256 if problem.gated else 16) == 0
     )
-    outputs = 64 if tokens <= 32 else 128
-    programs = (problem.blocks or -(-problem.tokens // tokens)) * -(-problem.outputs // outputs)
-    splits = 1
-    if 2 * programs <= platform.processors:
-        splits = max(1, min(-(-platform.processors // programs), problem.inputs // 768))
-    tile = Tile("portable", tokens, outputs, inputs, splits, 8 if tokens == 128 else 4)
+    return (
+        platform.name == "sm90"
+        and problem.bits < 32
+        and whole
+        and (problem.block or problem.tokens) >= 128
+    )
+
+
+def portable_tile(problem: Problem, platform: Platform) -> Tile:
+    tokens = problem.block or min(max(problem.tokens // 2, SMALLEST_BLOCK), largest_block(platform))
+    short = problem.inputs * problem.bits <= 8 * 512
+    outputs = 128 if short or tokens > 32 else 64
+    depth = 256 if outputs == 64 else 128  # bytes
+    tile = Tile(
+        "portable", tokens, outputs, depth * 8 // problem.bits, 1, 8 if tokens == 128 else 4
+    )
+    splits = min(2 * platform.processors // programs(problem, tile), problem.inputs // 512, 16)
     stages = min(platform.shared_memory // stage_bytes(problem, tile, platform), 4)
-    return tile._replace(stages=min(stages, 2) if platform.is_amd else stages)
+    return tile._replace(
+        splits=max(splits, 1), stages=min(stages, 2 if short or platform.is_amd else 4)
+    )
+
+
+def resident_tiles(problem: Problem, platform: Platform) -> Iterator[Tile]:
+    """Those that cut the problem evenly, and fit. `inputs` is all that a program multiplies."""
+    if platform.name != "sm90" or problem.bits == 32 or (problem.block or problem.tokens) > 128:
+        return
+    sizes = (
+        [problem.block if problem.tokens > SMALLEST_BLOCK else problem.tokens]
+        if problem.block
+        else {min(problem.tokens, most) for most in (16, 32, 64)}
+    )
+    for size, outputs, splits in product(sorted(sizes), (128, 64, 32, 16, 8), range(1, 17)):
+        fold = max(64 // outputs, 1)
+        tokens = max(size, 8 // fold)
+        steps, left = divmod(problem.inputs * problem.bits, 1024 * fold * splits)
+        needed = (steps * outputs * 128 + bucket(steps) * tokens * 132) * fold + 1024
+        fits = steps <= 16 and tokens * fold <= 64 and needed <= platform.shared_memory
+        if fits and not left and (fold == 1 or not problem.block):
+            yield Tile("resident", tokens, outputs, problem.inputs // splits, splits)
+
+
+def programs(problem: Problem, tile: Tile) -> int:
+    """About how many have work in each split."""
+    blocks = problem.blocks or -(-problem.tokens // tile.tokens)
+    return blocks * -(-problem.outputs // tile.outputs)
 
 
 def largest_block(platform: Platform) -> int:

@@ -1,0 +1,93 @@
+"""Finds the fastest tile for each matrix product in a case, timing the case as a whole."""
+
+from collections.abc import Iterator
+
+from triton.runtime.errors import OutOfResources
+
+from rorqual.bench.kernel_case import Call, microseconds
+from rorqual.ops.kernels import tiles
+from rorqual.ops.kernels.launch import compile_only, platform
+from rorqual.ops.kernels.tiles import Problem, Tile
+
+# By a tile's tokens: its outputs, the bytes of each row that a stage holds, warps and stages.
+SHAPES = {
+    16: [(64, 128, 4, 4), (64, 128, 4, 8), (64, 256, 4, 2), (64, 256, 4, 4), (64, 512, 4, 3),
+         (128, 128, 4, 2), (128, 256, 8, 3)],
+    32: [(64, 128, 4, 4), (64, 256, 4, 4), (128, 128, 4, 2), (128, 128, 4, 4)],
+    64: [(64, 128, 4, 4), (64, 256, 4, 4), (128, 128, 4, 2), (128, 128, 4, 4)],
+    128: [(64, 128, 4, 4), (128, 128, 8, 2), (128, 128, 8, 4), (256, 128, 8, 3)],
+}  # fmt: skip
+MOST_SPLITS = 16
+NOISE = 0.998  # a tile must take less than this much of the default's time
+
+
+def problems_of(call: Call) -> list[Problem]:
+    target = platform()
+    tiles.choices(target).clear()
+    with compile_only(target):
+        call(0)
+    return list(tiles.choices(target))
+
+
+def tune(
+    call: Call, calls: int, done: dict[Problem, Tile]
+) -> Iterator[tuple[Problem, dict[Tile, float]]]:
+    """The timings of each problem that is not yet done, with its default's first."""
+    target = platform()
+    chosen = tiles.choices(target)
+    problems = [problem for problem in problems_of(call) if problem not in done]
+    chosen.update(done)
+    for problem in problems:
+        options = candidates(problem)
+        with compile_only(target):
+            for chosen[problem] in options:
+                call(0)
+        timings = {}
+        for tile in options:
+            chosen[problem] = tile
+            try:
+                timings[tile] = microseconds(call, calls, replays=3)
+            except OutOfResources:
+                continue
+        chosen[problem] = best(timings)
+        yield problem, timings
+
+
+def best(timings: dict[Tile, float]) -> Tile:
+    default, fastest = next(iter(timings)), min(timings, key=timings.__getitem__)
+    return fastest if timings[fastest] < NOISE * timings[default] else default
+
+
+def candidates(problem: Problem) -> list[Tile]:
+    target = platform()
+    found = [tiles.default_tile(problem, target)]
+    if problem.bits > 8 and not problem.block:
+        found.append(Tile("torch"))
+    if tiles.suits_hopper(problem, target):
+        found.append(Tile("hopper"))
+    most = min(max(problem.tokens, 16), 128)
+    sizes = [n for n in SHAPES if most // 4 <= n <= most and 8 * n >= min(problem.tokens, 1024)]
+    for tokens in [problem.block] if problem.block else sizes:
+        for outputs, depth, warps, stages in SHAPES[tokens]:
+            tile = Tile("portable", tokens, outputs, depth * 8 // problem.bits, 1, warps, stages)
+            too_big = stages * tiles.stage_bytes(problem, tile, target) > target.shared_memory
+            if not too_big and (problem.bits > 8 or tokens * outputs <= 2**14):
+                found += [tile._replace(splits=n) for n in _splits(problem, tile)]
+    for tile in tiles.resident_tiles(problem, target):
+        load = tiles.programs(problem, tile) * tile.splits / target.processors
+        size = tile.outputs * tile.inputs * problem.bits // 8
+        if (
+            size >= 2**14
+            and load >= 0.05
+            and (size >= 3 * 2**14 or load <= 2.5 or tile.splits == 1)
+        ):
+            found.append(tile)
+    return list(dict.fromkeys(found))
+
+
+def _splits(problem: Problem, tile: Tile) -> list[int]:
+    """Those that are even, and come to a few programs for each processor."""
+    load = tiles.programs(problem, tile) / platform().processors
+    steps = -(-problem.inputs // tile.inputs)
+    even = [n for n in range(1, MOST_SPLITS + 1) if steps % n == 0 and (n == 1 or 2 * n <= steps)]
+    return [n for n in even if 0.6 <= n * load <= 3.5 or (n == 1 and load > 0.3)] or even[-1:]
