@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import threading
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ class ScriptedBackend:
         self.state, self.error = "starting", None
         self.loaded, self.stepping = threading.Event(), threading.Event()
         self._work, self._stopped = threading.Condition(), threading.Event()
+        self._looks = itertools.count(1)
         self.reset()
 
     def reset(self):
@@ -77,7 +79,12 @@ class ScriptedBackend:
         return not self.running
 
     def status(self):
-        stats = Stats(running=len(self.running), verify_steps_total=2, verified_tokens_total=7)
+        steps = 2 * next(self._looks)  # it grows from look to look, at an accept length of 3.5
+        stats = Stats(
+            running=len(self.running),
+            verify_steps_total=steps,
+            verified_tokens_total=steps // 2 * 7,
+        )
         return Status(state=self.state, capacity=CAPACITY, groups=[stats], error=self.error)
 
     def close(self, error=None):

@@ -10,6 +10,8 @@ from tests.text.pocket import VOCAB
 TOOLS = GOLDEN["tool-call-0"]["request"]["tools"]
 VALID = {CHAT: {"messages": HELLO}, TEXT: {"prompt": "a"}, GENERATE: {"text": "a"}}
 DEEP = functools.reduce(lambda inner, _: {"items": inner}, range(70), {})
+# Flat as JSON, yet enough to overflow the grammar compiler's stack.
+CHAIN = {"$ref": "#/$defs/0", "$defs": {i: {"$ref": f"#/$defs/{i + 1}"} for i in range(12_000)}}
 
 
 def schema(value):
@@ -38,6 +40,7 @@ def function(**fields):
         (TEXT, {"min_tokens": 17}, "min_tokens", "16"),
         (TEXT, {"min_tokens": 1, "regex": "a"}, "min_tokens", "forced"),
         (TEXT, {"n": 129}, "n", "128"),
+        (TEXT, {"n": 1.5}, "n", "int"),
         (TEXT, {"n": True}, "n", "int"),
         (TEXT, {"seed": 2**63}, "seed", "9223372036854775807"),
         (TEXT, {"temperature": -1}, "temperature", ">= 0"),
@@ -78,6 +81,7 @@ def function(**fields):
         (CHAT, schema({"$ref": "other.json"}), "response_format", "other.json"),
         (CHAT, schema({"type": "array", "uniqueItems": True}), "response_format", "uniqueItems"),
         (CHAT, schema({"enum": []}), "response_format", "cannot be used"),
+        (CHAT, schema(CHAIN), "response_format", "too complex"),
         (CHAT, schema(DEEP), "response_format", "64 levels"),
         (CHAT, function(parameters=DEEP), "tools", "64 levels"),
         (CHAT, function(name="two words"), "tools[0].function.name", "matching"),
@@ -145,6 +149,12 @@ def test_a_large_body_gets_a_413(client, monkeypatch, chunked):
 def test_values_too_small_for_the_device_mean_greedy(client, backend, odd):
     client.ask(TEXT, prompt="a", **odd)
     assert (backend.requests[0].sampling.temperature, backend.requests[0].sampling.top_p) == (0, 1)
+
+
+def test_a_whole_float_is_an_integer(client, backend):
+    client.ask(TEXT, prompt="a", max_tokens=3.0)
+    client.ask(GENERATE, text="a", sampling_params={"max_new_tokens": 3.0})
+    assert [request.max_tokens for request in backend.requests] == [3, 3]
 
 
 def test_a_top_k_beyond_the_vocabulary_keeps_every_token(client, backend):

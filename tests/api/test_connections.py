@@ -133,4 +133,4 @@ def test_throughput_is_logged_while_busy(tmp_path, caplog, monkeypatch):
         eventually(lambda: "The server is fired up and ready to roll!" in caplog.text)
         assert "tokens/s" not in caplog.text
         server.client.ask(TEXT, prompt="a")
-        eventually(lambda: "tokens/s" in caplog.text)
+        eventually(lambda: "tokens/s" in caplog.text and "accept length 3.50" in caplog.text)

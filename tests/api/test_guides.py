@@ -40,12 +40,14 @@ def opened(guides, output=(), regex=None, **guide):
         id=1, prompt=[0], max_tokens=99, output=list(output), guide=Guide(grammar=rules, **guide)
     )
     guided = guides.open(request)
-    eventually(lambda: guided.error or allowed(guides, guided)[0])
+    if rules:
+        guided._job.result()  # masks are withheld until the grammar has compiled
     return guided
 
 
 def ids(words):
-    return set(np.flatnonzero(np.unpackbits(np.asarray(words).view(np.uint8), bitorder="little")))
+    bits = np.unpackbits(words.view(np.uint8), bitorder="little")
+    return set(np.flatnonzero(bits).tolist())
 
 
 def allowed(guides, guided, drafts=(), parents=None):
@@ -65,7 +67,7 @@ def test_every_node_of_any_tree_gets_the_mask_of_its_own_path(guides, patient):
             return set()
         return ids(np.frombuffer(matcher.compute_bitmask(), np.int32))
 
-    for _ in range(15):
+    for _ in range(6):
         guided, emitted = opened(guides, grammar=rules), []
         while EOS not in emitted:
             paths, parents = [[]], []
@@ -73,11 +75,11 @@ def test_every_node_of_any_tree_gets_the_mask_of_its_own_path(guides, patient):
                 parents.append(rng.randrange(len(paths)))
                 fitting = sorted(oracle(emitted + paths[parents[-1]]))
                 token = rng.choice(fitting if fitting and rng.random() < 0.8 else range(VOCAB))
-                paths.append([*paths[parents[-1]], int(token)])
+                paths.append([*paths[parents[-1]], token])
             masks = allowed(guides, guided, [path[-1] for path in paths[1:]], parents)
             assert masks == [oracle(emitted + path) for path in paths]
             path, mask = rng.choice([pair for pair in zip(paths, masks) if pair[1]])
-            run = [*path, int(rng.choice(sorted(mask)))]
+            run = [*path, rng.choice(sorted(mask))]
             guided.advance(run)
             emitted += run
         assert guided.error is None

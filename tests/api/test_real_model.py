@@ -14,7 +14,7 @@ import schemathesis
 from tests.api.scripted import CHAT, GENERATE, TEXT, Client
 from tests.data import GOLDEN
 from tests.serving import eventually, serve
-from tests.text.pocket import TOKENIZER
+from tests.text.pocket import TOKENIZER, spelled_out
 
 CHATS = [row for row in GOLDEN.values() if row["parsed"]]
 MATH, SHOTS, CODE = GOLDEN["math-0"], GOLDEN["few-shot-0"], GOLDEN["code-0"]
@@ -160,12 +160,13 @@ def test_a_tiny_temperature_tends_to_greedy(client, temperature):
 
 
 def test_the_extremes_of_every_option_are_survived(client):
-    for sign in (1, -1):
+    high = {"temperature": 1000, "repetition_penalty": 2, "top_k": 1663}
+    low = {"temperature": 1e-6, "repetition_penalty": 0.01, "top_p": 1e-6, "min_p": 1}
+    for sign, options in ((1, high), (-1, low)):
         reply = client.ask(
-            TEXT, prompt="def", max_tokens=6, ignore_eos=True, temperature=1000 if sign > 0 else 1e-6,
-            repetition_penalty=2 if sign > 0 else 0.01, frequency_penalty=2 * sign, top_p=1e-6,
-            presence_penalty=2 * sign, min_p=1, seed=sign * (2**63 - 1), logprobs=128,
-            logit_bias=dict.fromkeys(range(1024), 100 * sign),
+            TEXT, prompt="def", max_tokens=6, ignore_eos=True, seed=sign * (2**63 - 1),
+            frequency_penalty=2 * sign, presence_penalty=2 * sign, logprobs=128,
+            logit_bias=dict.fromkeys(range(1024), 100 * sign), **options,
         )  # fmt: skip
         assert reply["usage"]["completion_tokens"] == 6
 
@@ -178,11 +179,11 @@ def test_reasoning_is_free_and_the_answer_fits_the_schema(client):
 
 
 def test_json_object(client):
-    closers = {token: 30 for token, text in enumerate(TOKENIZER.token_bytes) if b"}" in text}
+    braces = dict.fromkeys(spelled_out("{}"), 50)  # left alone, it never closes an object
     options = {
         "response_format": {"type": "json_object"},
         "thinking_budget": 4,
-        "logit_bias": closers,
+        "logit_bias": braces,
     }
     assert isinstance(json.loads(answer(client, MATH, **options)["message"]["content"]), dict)
 

@@ -1,8 +1,7 @@
 """The public Engine: a Service on a thread of its own, usable from any thread or event loop."""
 
 import asyncio
-import contextlib
-import weakref
+import atexit
 from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from concurrent.futures import Future
 from os import PathLike, fspath
@@ -14,9 +13,10 @@ from rorqual.core.deployment import Deployment
 from rorqual.core.errors import ConfigError, EngineError, RequestError
 from rorqual.engine.choice import Completion
 from rorqual.engine.params import Chat, Choices, Job, Params, Prompt, checked
-from rorqual.engine.service import Generation, Service
+from rorqual.engine.service import Service
 
 T = TypeVar("T")
+_Steps = AsyncGenerator[list[Completion], None]
 
 
 class Engine:
@@ -32,9 +32,10 @@ class Engine:
             raise ConfigError("an Engine runs on node 0; start the others with `rorqual serve`")
         self._service = Service(Deployment.resolve(config))
         self._loop = asyncio.new_event_loop()
-        thread = Thread(target=self._loop.run_forever, name="rorqual-engine", daemon=True)
-        thread.start()
-        self._closer = weakref.finalize(self, _shut_down, self._service, self._loop, thread)
+        self._thread = Thread(target=self._loop.run_forever, name="rorqual-engine", daemon=True)
+        self._thread.start()
+        self._closed = False
+        atexit.register(self._service.backend.close)
         try:
             self._wait(self._service.__aenter__())
             self._wait(self._service.ready())
@@ -50,28 +51,38 @@ class Engine:
 
     def close(self) -> None:
         """Aborts what is running and stops the workers."""
-        self._closer()
+        if self._closed:
+            return
+        self._closed = True
+        asyncio.run_coroutine_threadsafe(self._leave(), self._loop).result()
+        atexit.unregister(self._service.backend.close)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
     def generate(self, prompt: Prompt, params: Params | None = None) -> Completion:
-        return self.generate_batch([prompt], params)[0]
+        return _unless_failed(self.generate_batch([prompt], params)[0])
 
     def generate_batch(
         self, prompts: Sequence[Prompt], params: Params | Sequence[Params] | None = None, n: int = 1
     ) -> list[Completion]:
-        """`n` completions of each prompt, in order. `params` is for all prompts, or one each."""
+        """`n` completions of each prompt, in order. `params` is for all prompts, or one each.
+
+        One that the engine fails has the `finish_reason` "error", so that the rest are not lost.
+        """
         return self._wait(self._results(_jobs(prompts, params, n)))
 
     def stream(self, prompt: Prompt, params: Params | None = None) -> Generator[Completion]:
         """Yields what is new. Closing the generator aborts the request."""
-        generation = self._wait(self._service.submit(_jobs([prompt], params, 1)))
+        steps = self._steps(_jobs([prompt], params, 1))
         try:
-            while deltas := self._wait(_next_deltas(generation)):
+            while deltas := self._wait(_next(steps)):
                 yield from map(_unless_failed, deltas)
         finally:
-            self._abort(generation)
+            self._abort(steps)
 
     async def async_generate(self, prompt: Prompt, params: Params | None = None) -> Completion:
-        return (await self.async_generate_batch([prompt], params))[0]
+        return _unless_failed((await self.async_generate_batch([prompt], params))[0])
 
     async def async_generate_batch(
         self, prompts: Sequence[Prompt], params: Params | Sequence[Params] | None = None, n: int = 1
@@ -81,13 +92,13 @@ class Engine:
     async def async_stream(
         self, prompt: Prompt, params: Params | None = None
     ) -> AsyncGenerator[Completion]:
-        generation = await self._await(self._service.submit(_jobs([prompt], params, 1)))
+        steps = self._steps(_jobs([prompt], params, 1))
         try:
-            while deltas := await self._await(_next_deltas(generation)):
+            while deltas := await self._await(_next(steps)):
                 for delta in deltas:
                     yield _unless_failed(delta)
         finally:
-            self._abort(generation)
+            self._abort(steps)
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. False if requests are running."""
@@ -101,11 +112,22 @@ class Engine:
             generation = await self._service.submit(jobs[start : start + size])
             for result in await generation.results():
                 result.index = len(results)
-                results.append(_unless_failed(result))
+                results.append(result)
         return results
 
+    async def _steps(self, jobs: list[Job]) -> _Steps:
+        with await self._service.submit(jobs) as generation:
+            async for deltas in generation:
+                yield deltas
+
+    async def _leave(self) -> None:
+        await self._service.__aexit__()
+        callers = asyncio.all_tasks() - {asyncio.current_task()}
+        await asyncio.gather(*callers, return_exceptions=True)
+        await self._loop.shutdown_asyncgens()
+
     def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        if not self._closer.alive:
+        if self._closed:
             work.close()
             raise EngineError("the engine is closed")
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -120,9 +142,9 @@ class Engine:
     async def _await(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self._start(work))
 
-    def _abort(self, generation: Generation) -> None:
-        with contextlib.suppress(RuntimeError):  # closing the engine has aborted it already
-            self._loop.call_soon_threadsafe(generation.abort)
+    def _abort(self, steps: _Steps) -> None:
+        if not self._closed:
+            self._start(steps.aclose())
 
 
 def _jobs(prompts: Sequence[Prompt], params: Params | Sequence[Params] | None, n: int) -> list[Job]:
@@ -144,23 +166,11 @@ def _checked_prompt(prompt: Prompt) -> Prompt:
     return prompt if isinstance(prompt, str) else checked(prompt, list[int], "prompt")
 
 
-async def _next_deltas(generation: Generation) -> list[Completion]:
-    return await anext(generation, [])
+async def _next(steps: _Steps) -> list[Completion]:
+    return await anext(steps, [])
 
 
 def _unless_failed(completion: Completion) -> Completion:
     if completion.finish_reason == "error":
         raise EngineError(completion.error)
     return completion
-
-
-def _shut_down(service: Service, loop: asyncio.AbstractEventLoop, thread: Thread) -> None:
-    async def leave() -> None:
-        await service.__aexit__()
-        callers = asyncio.all_tasks() - {asyncio.current_task()}
-        await asyncio.gather(*callers, return_exceptions=True)
-
-    asyncio.run_coroutine_threadsafe(leave(), loop).result()
-    loop.call_soon_threadsafe(loop.stop)
-    thread.join()
-    loop.close()

@@ -1,10 +1,9 @@
 """Everything that is settled about a job before the scheduler hears of it."""
 
-from functools import cached_property
+from functools import lru_cache
 from typing import Any
 
 import msgspec
-from llguidance import LLTokenizer
 
 from rorqual.core.deployment import Deployment
 from rorqual.core.errors import ConfigError, RequestError
@@ -56,10 +55,7 @@ class Intake:
         self._eos_ids = eos_ids(deployment, self.tokenizer)
         self._vocab_size = deployment.model.vocab_size
         self._groups = layout.attention_groups * layout.replicas
-
-    @cached_property
-    def matcher_tokenizer(self) -> LLTokenizer:
-        return grammar.matcher_tokenizer(self.needed_for("structured output"), self._eos_ids)
+        self._proven = lru_cache(128)(grammar.proven)
 
     def needed_for(self, param: str) -> Tokenizer:
         if not self.tokenizer:
@@ -68,9 +64,8 @@ class Intake:
 
     def prepare(self, jobs: list[Job], max_length: int) -> list[Prepared]:
         prepared, tokens, logprobs = [], 0, 0
-        sound: set[str] = set()  # grammars that have compiled
         for job in jobs:
-            prepared.append(self._prepare(job, max_length, sound))
+            prepared.append(self._prepare(job, max_length))
             request = prepared[-1].request
             tokens += job.n * len(request.prompt)
             if (query := request.logprobs) and query.prompt_from:
@@ -83,7 +78,7 @@ class Intake:
                 raise RequestError(problem, "logprobs")
         return prepared
 
-    def _prepare(self, job: Job, max_length: int, sound: set[str]) -> Prepared:
+    def _prepare(self, job: Job, max_length: int) -> Prepared:
         params, chat = job.params, job.prompt if isinstance(job.prompt, Chat) else None
         self._check(job)
         functions = callable_functions(chat) if chat else []
@@ -91,7 +86,7 @@ class Intake:
             raise RequestError("tools cannot be used: the model has no known call format", "tools")
         tool_format = self.tool_format if functions else None
         prompt, phase = self._tokenize(job, tool_format, max_length)
-        rules = self._grammar(params, chat, functions, sound)
+        rules = self._grammar(params, chat, functions)
         if rules is not None and not chat and phase == "undecided":
             phase = "answer"  # raw text has nowhere to put reasoning that nobody asked for
         thinking = self.thinking
@@ -152,9 +147,7 @@ class Intake:
         ending = self.tokenizer.decode(prompt[-4:]) if self.tokenizer else ""
         return prompt, phase or opening_phase(ending)
 
-    def _grammar(
-        self, params: Params, chat: Chat | None, functions: list[Json], sound: set[str]
-    ) -> str | None:
+    def _grammar(self, params: Params, chat: Chat | None, functions: list[Json]) -> str | None:
         asked = params.grammars
         if len(asked) > 1:
             raise RequestError(f"{' and '.join(asked)} cannot be used together", asked[1])
@@ -180,17 +173,14 @@ class Intake:
         elif params.regex is not None:
             rules = grammar.from_regex(params.regex)
         elif params.ebnf is not None:
-            rules = grammar.from_ebnf(params.ebnf)
+            rules = params.ebnf
         else:
             return None
         if chat and chat.continue_final_message:
             raise RequestError(f"{asked[0]} cannot be used with continue_final_message", asked[0])
         if not self._eos_ids:
             raise RequestError(f"{asked[0]} cannot be used: the model has no EOS token", asked[0])
-        if rules not in sound:
-            grammar.check_grammar(rules, self.matcher_tokenizer, asked[0])
-            sound.add(rules)
-        return rules
+        return self._proven(rules, asked[0], self._vocab_size)
 
     def _stop_ids(self, params: Params, *, has_grammar: bool) -> frozenset[int]:
         eos = self._eos_ids if has_grammar or not params.ignore_eos else []

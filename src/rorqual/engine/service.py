@@ -100,9 +100,10 @@ class Service:
         self._seeds = random.Random(self.config.random_seed)
         self._live: dict[int, tuple[Choice, Generation]] = {}
         self._queued: set[int] = set()  # online, and not heard from yet
-        # Apart, so that grammars which are slow to compile never hold up plain prompts.
+        # Apart, so that neither slow grammars nor a batch's many lines hold up plain prompts.
         self._text_pool = ThreadPoolExecutor(8, thread_name_prefix="tokenize")
         self._grammar_pool = ThreadPoolExecutor(8, thread_name_prefix="grammar")
+        self._background_pool = ThreadPoolExecutor(2, thread_name_prefix="background")
 
     async def __aenter__(self) -> Self:
         loop = asyncio.get_running_loop()
@@ -120,7 +121,7 @@ class Service:
         self.abort(self._live)
         await asyncio.to_thread(self.backend.close)
         await asyncio.gather(self._starting, return_exceptions=True)
-        for pool in (self._text_pool, self._grammar_pool):
+        for pool in (self._text_pool, self._grammar_pool, self._background_pool):
             pool.shutdown(wait=False)
 
     async def ready(self) -> Capacity:
@@ -129,8 +130,8 @@ class Service:
 
     def status(self) -> Status:
         status = self.backend.status()
-        warming = status.state == "ready" and not self.capacity
-        return replace(status, state="starting") if warming else status
+        unheard = status.state == "ready" and not self.capacity
+        return replace(status, state="starting") if unheard else status
 
     def check_running(self) -> Capacity:
         """While the workers are being restarted, requests are taken and wait."""
@@ -144,7 +145,7 @@ class Service:
         max_length = self.check_running().max_length
         online = 0 if background else sum(job.n for job in jobs)
         self._check_room(online)
-        if pool := self._pool_for(jobs):
+        if pool := self._background_pool if background else self._pool_for(jobs):
             loop = asyncio.get_running_loop()
             batch = await loop.run_in_executor(pool, self.intake.prepare, jobs, max_length)
             self.check_running()
@@ -185,8 +186,6 @@ class Service:
         )
 
     def _wait_ready(self) -> Capacity:
-        if self.intake.tokenizer:
-            _ = self.intake.matcher_tokenizer  # built now, so that no request waits for it
         self.capacity = self.backend.wait_ready()
         return self.capacity
 

@@ -41,8 +41,8 @@ _IDLE_VALUES: dict[str, object] = {
 }
 
 
-def without_idle(fields: Any) -> Any:
-    """Drops the fields that ask for nothing, nulls among them."""
+def tidied(fields: Any) -> Any:
+    """Drops the fields that ask for nothing, nulls among them, and reads 3.0 as 3."""
     if not isinstance(fields, dict):
         return fields
     for name, idle in _IDLE_VALUES.items():
@@ -50,10 +50,14 @@ def without_idle(fields: Any) -> Any:
             shown = msgspec.json.encode(idle).decode()
             raise RequestError(f"{name} is not supported, except as {shown}", name)
     return {
-        name: value
+        name: int(value) if _is_whole(value) else value
         for name, value in fields.items()
         if name not in _IDLE_VALUES and (value is not None or name == "max_new_tokens")
     }
+
+
+def _is_whole(value: object) -> bool:
+    return isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
 
 
 class StreamOptions(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

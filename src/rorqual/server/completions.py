@@ -12,7 +12,7 @@ from rorqual.engine.choice import Completion
 from rorqual.engine.params import Chat, Job, Json, Params, Prompt, checked
 from rorqual.engine.service import Service
 from rorqual.server import logprobs
-from rorqual.server.bodies import ChatBody, CompletionBody, OpenAIBody, without_idle
+from rorqual.server.bodies import ChatBody, CompletionBody, OpenAIBody, tidied
 from rorqual.server.errors import HttpError
 from rorqual.server.exchange import Exchange, check_count
 from rorqual.server.transport import encode, parse_object
@@ -24,9 +24,9 @@ class OpenAIExchange(Exchange):
     objects: ClassVar[tuple[str, str]]  # what a whole reply is called, and an event
 
     def __init__(self, service: Service, fields: Json) -> None:
-        fields = without_idle(fields)
+        fields = tidied(fields)
         if "stream_options" in fields:
-            fields["stream_options"] = without_idle(fields["stream_options"])
+            fields["stream_options"] = tidied(fields["stream_options"])
         self.body: Any = checked(fields, self.body_type)
         self.intake = service.intake
         self.stream = self.body.stream
@@ -197,7 +197,7 @@ async def complete(
         results = await (await exchange.submit(service, background=background)).results()
         if any(result.finish_reason in ("abort", "error") for result in results):
             service.check_running()  # a stopped engine is not this request's fault
-        return 200, encode(exchange.reply(results))
+        return 200, await exchange.encoded(results)
     except Exception as error:
         problem = HttpError.of(error)
         return problem.status, encode(problem.body)

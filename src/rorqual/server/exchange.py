@@ -1,5 +1,6 @@
 """The course that every generation route takes: a body, jobs, then one reply or a stream."""
 
+import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ from rorqual.engine.params import Job, Json
 from rorqual.engine.service import Generation, Service
 from rorqual.server.transport import (
     EventStream,
-    json_response,
+    encode,
     parse_object,
     read_body,
     while_connected,
@@ -50,6 +51,12 @@ class Exchange(ABC):
                 message = theirs + message.removeprefix(ours)
             raise RequestError(message, theirs) from None
 
+    async def encoded(self, results: list[Completion]) -> bytes:
+        """Thousands of logprobs take long enough to spell that other streams would notice."""
+        if sum(len(result.logprobs) + len(result.prompt_logprobs) for result in results) > 256:
+            return encode(await asyncio.to_thread(self.reply, results))
+        return encode(self.reply(results))
+
     @classmethod
     async def answer(cls, request: Request) -> Response:
         service: Service = request.app.state.service
@@ -59,7 +66,7 @@ class Exchange(ABC):
             return EventStream(generation, exchange.events)
         with generation:
             results = await while_connected(request, generation.results())
-        return json_response(exchange.reply(results))
+        return Response(await exchange.encoded(results), media_type="application/json")
 
 
 def check_count(prompts: int, service: Service, param: str) -> None:

@@ -13,7 +13,7 @@ from rorqual.core.errors import RequestError
 from rorqual.engine.choice import Completion
 from rorqual.engine.params import AskedIds, Job, Json, checked
 from rorqual.engine.service import Service
-from rorqual.server.bodies import GenerateBody, without_idle
+from rorqual.server.bodies import GenerateBody, tidied
 from rorqual.server.errors import HttpError
 from rorqual.server.exchange import Exchange, check_count
 from rorqual.server.logprobs import Scored, for_generate
@@ -31,10 +31,10 @@ class GenerateExchange(Exchange):
     body_type = GenerateBody
 
     def __init__(self, service: Service, fields: Json) -> None:
-        fields = without_idle(fields)
+        fields = tidied(fields)
         given = fields.get("sampling_params", {})
         fields["sampling_params"] = (
-            list(map(without_idle, given)) if isinstance(given, list) else without_idle(given)
+            list(map(tidied, given)) if isinstance(given, list) else tidied(given)
         )
         body = checked(fields, GenerateBody)
         prompts, batched = _prompts(body)

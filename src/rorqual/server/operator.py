@@ -134,8 +134,7 @@ async def loads(service: Running) -> Response:
         }
         for rank, stats in enumerate(service.status().groups)
     ]
-    aggregate = {"total_tokens": sum(load["num_total_tokens"] for load in loads)}
-    return json_response({"loads": loads, "aggregate": aggregate})
+    return json_response({"version": __version__, "loads": loads})
 
 
 @router.get("/flush_cache")

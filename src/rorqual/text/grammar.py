@@ -2,13 +2,15 @@
 
 import json
 import re
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from rorqual.core.errors import RequestError
+from rorqual.core.errors import ConfigError, EngineError, RequestError
+from rorqual.text import grammar_trial
 from rorqual.text.tokenizer import Tokenizer
 from rorqual.text.tools import ToolFormat
 
@@ -22,15 +24,33 @@ _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
 def matcher_tokenizer(tokenizer: Tokenizer, eos_ids: list[int]) -> LLTokenizer:
     """Takes about a second for a large vocabulary."""
     size = max(tokenizer.vocab_size, tokenizer.backend.get_vocab_size())
-    return LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=eos_ids or None)
+    try:
+        return LLTokenizer(tokenizer.backend.to_str(), n_vocab=size, eos_token=eos_ids or None)
+    except ValueError as error:
+        raise ConfigError(f"the tokenizer in {tokenizer.folder} cannot be used: {error}") from None
 
 
-def check_grammar(grammar: str, tokenizer: LLTokenizer, param: str) -> None:
-    _check_size(grammar, param)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0)
-    matcher.compute_bitmask()
-    if matcher.is_error():
-        raise RequestError(f"{param} cannot be used: {matcher.get_error()[:500].strip()}", param)
+def proven(text: str, param: str, vocab_size: int) -> str:
+    """The grammar, once it has compiled within bounds. Text from "ebnf" is translated first."""
+    _check_text(text, param)
+    trial = subprocess.run(
+        [sys.executable, "-P", grammar_trial.__file__],
+        input=json.dumps([text, param == "ebnf", vocab_size]).encode(),
+        capture_output=True,
+        start_new_session=True,  # out of reach of a Ctrl-C, which only starts a drain
+    )
+    if trial.returncode > 0:
+        raise EngineError(f"grammars cannot be compiled: {trial.stderr[-500:].decode('latin-1')}")
+    if trial.returncode or not trial.stdout:
+        raise RequestError(
+            f"{param} is too complex: its rules nest too deeply, or compiling it takes over "
+            f"{grammar_trial.CPU_SECONDS} seconds",
+            param,
+        )
+    grammar, error = json.loads(trial.stdout)
+    if error:
+        raise RequestError(f"{param} cannot be used: {error[:500].strip()}", param)
+    return grammar
 
 
 def check_depth(value: object, param: str) -> None:
@@ -48,15 +68,8 @@ def from_json_schema(schema: str | Mapping[str, Any]) -> str:
 
 
 def from_regex(pattern: str) -> str:
+    _check_text(pattern, "regex")
     return LLMatcher.grammar_from_regex(pattern)
-
-
-def from_ebnf(text: str) -> str:
-    _check_size(text, "ebnf")
-    try:
-        return gbnf_to_lark(text)
-    except Exception as error:  # the converter raises bare Exceptions
-        raise RequestError(f"ebnf cannot be used: {str(error)[:500]}", "ebnf") from None
 
 
 def from_tools(
@@ -112,6 +125,8 @@ def _json_rule(schema: Any, param: str) -> str:
         raise RequestError(f"{param} is not a usable JSON schema: {error}", param) from None
 
 
-def _check_size(text: str, param: str) -> None:
+def _check_text(text: str, param: str) -> None:
     if len(text) > MAX_GRAMMAR_CHARACTERS:
         raise RequestError(f"{param} is over {MAX_GRAMMAR_CHARACTERS} characters long", param)
+    if re.search("[\ud800-\udfff]", text):
+        raise RequestError(f"{param} is not valid Unicode", param)
