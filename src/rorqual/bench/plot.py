@@ -37,8 +37,8 @@ def draw(results: Iterable[Result], path: Path) -> None:
     curves: dict[tuple[str, str, bool], list[tuple[int, float, float]]] = defaultdict(list)
     for result in results:
         if result.step_ms:
-            per_user = 1e3 * result.accept_length / result.step_ms
-            point = result.batch, per_user, per_user * result.batch / result.gpus
+            rate = 1e3 * result.accept_length / result.step_ms
+            point = result.batch, rate, rate * result.batch / result.gpus
             curves[result.engine, Path(result.model).name, result.mtp].append(point)
     if not curves:
         raise ConfigError("there is nothing to plot: no case has more than one output token")

@@ -1,13 +1,13 @@
 """Compiles a function of tensors once for all batch sizes, and calls it directly.
 
-A function wrapped in `torch.compile` checks its guards at every call. Once the weights have swept
-the caches that takes about 60 microseconds, which comes to a third of a small model's step.
+This is `torch.compile`'s compiler without its guards and wrappers. Once the weights have swept the
+caches those take about 60 microseconds a call, which comes to a third of a small model's step.
 """
 
 import inspect
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor
 from rorqual.core.errors import ConfigError
 
 log = logging.getLogger(__name__)
+
+Code = Callable[[list[Tensor]], Sequence[Tensor]]
 
 # The sizes that loops are planned for. Three rows never fill the threads evenly, so Inductor
 # shares out the next axis too, and a lone row still uses every thread.
@@ -32,9 +34,9 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], **axes: str) -> None:
         self._function = function
         self._axes = [axes.get(name, "").split() for name in inspect.signature(function).parameters]
-        self.variants: dict[tuple[Any, ...], Callable[..., list[Tensor]]] = {}
+        self.variants: dict[tuple[Any, ...], Code] = {}
 
-    def __call__(self, *args: Any) -> list[Tensor]:
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
         fixed, tensors = [], []
         for arg, axes in zip(args, self._axes):
             if isinstance(arg, Tensor):
@@ -43,13 +45,11 @@ class Compiled:
             fixed.append(arg)
         if not (variant := self.variants.get(key := tuple(fixed))):
             variant = self.variants[key] = self._compile(args)
-        return variant(*tensors)
+        return variant(tensors)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _compile(self, args: tuple[Any, ...]) -> Callable[..., list[Tensor]]:
-        from torch import _inductor as inductor  # slow to import
-
+    def _compile(self, args: tuple[Any, ...]) -> Code:
         start, name = time.monotonic(), self._function.__name__
         examples, dynamic = [], []
         for arg, axes in zip(args, self._axes):
@@ -59,10 +59,8 @@ class Compiled:
                 dynamic.append(dict.fromkeys(range(len(axes)), torch.export.Dim.DYNAMIC))
         module = _OfTensors(self._function, args)
         program = torch.export.export(module, tuple(examples), dynamic_shapes=(tuple(dynamic),))
-        graph = program.graph_module
-        inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
         try:
-            variant = inductor.compile(graph, inputs, _OPTIONS)
+            variant = _generate_code(program.graph_module)
         except RuntimeError as error:
             reason = str(error).strip().partition("\n")[0]
             raise ConfigError(
@@ -70,6 +68,23 @@ class Compiled:
             ) from error
         log.debug("compiled %s in %.1f s", name, time.monotonic() - start)
         return variant
+
+
+def _generate_code(graph: torch.fx.GraphModule) -> Code:
+    """Inductor's entry point, without the wrappers that autograd needs. It checks every shape."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
+
+    outputs: list[Any] = []
+
+    def compile_and_keep(*args: Any, **kwargs: Any) -> Any:
+        outputs.append(compile_fx_inner(*args, **kwargs))
+        return outputs[-1]
+
+    inputs = [node.meta["val"] for node in graph.graph.find_nodes(op="placeholder")]
+    # A hit in that cache would skip the call above. Inductor's own cache still serves.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        compile_fx(graph, inputs, compile_and_keep, config_patches=_OPTIONS)
+    return outputs[0].current_callable
 
 
 class _OfTensors(torch.nn.Module):

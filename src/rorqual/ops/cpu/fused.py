@@ -62,15 +62,12 @@ def grouped_attention(
     q, k = (rotate(x, angles, interleaved=False) for x in (q, k))
     cache[own_slots] = torch.cat([k, v], 2).flatten(2)
 
-    # Few queries share a key, so both products read the cache where it lies, and gather nothing.
-    entries = cache.view(-1, q.shape[-1])
-    kv_head = torch.arange(heads) // (heads // kv_heads)
-    key_at = slots[:, None, None] * (2 * kv_heads) + kv_head[:, None]
-    scores = (q[..., None, :].float() * entries[key_at].float()).sum(-1) * scale
-    weights = scores.masked_fill(~visible[:, :, None], -torch.inf).softmax(-1).to(cache.dtype)
-    value_at = (key_at + kv_heads).expand_as(weights).flatten(0, 2)
-    mixed = F.embedding_bag(value_at, entries, mode="sum", per_sample_weights=weights.flatten(0, 2))
-    return mixed.view_as(q).flatten(2)
+    # Few queries share a key, so both sums read the cache where it lies, and gather nothing.
+    # Their axes are rows, nodes, keys, KV heads, the queries of a KV head, and channels.
+    keys, values = cache[slots[:, None]].float().unflatten(-1, (2, kv_heads, 1, -1)).unbind(3)
+    scores = (q[:, :, None].float().unflatten(3, (kv_heads, -1)) * keys).sum(-1, keepdim=True)
+    weights = (scores * scale).masked_fill(~visible[..., None, None, None], -torch.inf).softmax(2)
+    return (weights * values).sum(2).flatten(2).to(qkv.dtype)
 
 
 def latent_attention(
