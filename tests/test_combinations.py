@@ -17,7 +17,7 @@ import torch
 from tests.batches import client as batches
 from tests.data import GOLDEN
 from tests.golden import check_golden, server_info, total
-from tests.serving import HTTP, eventually, serve, serve_nodes
+from tests.serving import HTTP, PATIENCE, eventually, serve, serve_nodes
 
 FIXED = "--disable-adaptive-speculation"
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
@@ -50,6 +50,10 @@ class Case(NamedTuple):
     cache: str
     chunking: str
     memory: str
+
+    @property
+    def pools(self):
+        return 2 if "--dp 2" in FLAGS["layout"][self.layout] else 1
 
 
 PLAIN, *CASES = (
@@ -145,11 +149,15 @@ def ask(server, key):
 def serving(case, device):
     flags = " ".join(FLAGS[factor][level] for factor, level in case._asdict().items()).split()
     flags += ["--device", device, "--page-size", 16, "--context-length", 4096]
+    if case.memory == "tight" and case.pools == 2:
+        flags += ["--max-total-tokens", 256]
     if device == "cuda":  # fewer graphs to capture
         flags += ["--max-running-requests", 32]
     if case.layout == "nodes":
-        with serve_nodes(*flags) as (head, _):
+        with serve_nodes(*flags) as (head, other):
             yield head
+            head.process.terminate()
+            assert [node.process.wait(PATIENCE) for node in (head, other)] == [0, 0], other.log()
     else:
         with serve(*flags) as server:
             yield server
@@ -176,7 +184,7 @@ def check_features_were_used(server, case):
     info = server_info(server)
     groups = info["internal_states"]
     assert info["restarts"] == 0
-    assert len(groups) == (2 if "--dp 2" in FLAGS["layout"][case.layout] else 1)
+    assert len(groups) == case.pools
     assert all(group["generated_tokens_total"] for group in groups)
     drafted = total(server, "verified_tokens_total") > total(server, "verify_steps_total")
     assert drafted == (case.speculation != "off")

@@ -105,6 +105,13 @@ def test_repeated_failures_to_start_end_everything(start):
     assert cluster.run(golden(2)) == [([], "error")]
 
 
+def test_replicas_fail_together(start):
+    cluster = start("cannot_start", tp_size=2, dp_size=2)
+    assert cluster.run(golden(1, group=0), golden(2, group=1)) == [([], "error")] * 2
+    cluster.close()
+    assert (cluster.status().state, cluster.status().worker_pids) == ("failed", [])
+
+
 def test_the_server_then_exits_with_an_error(tmp_path):
     with serve("--tp", 2, env=faults("cannot_start", tmp_path), wait=False) as server:
         assert server.process.wait(PATIENCE) == 1
@@ -135,13 +142,16 @@ def test_a_terminal_gets_a_bar_for_each_rank(monkeypatch):
     terminal.isatty = lambda: True
     monkeypatch.setattr(sys, "stderr", terminal)
     monkeypatch.setenv("TERM", "xterm")
+    handler = logging.StreamHandler(terminal)
+    monkeypatch.setattr(logging.getLogger(), "handlers", [handler])
     display = StartupDisplay(wanted=True)
     display.show("rank 0", "loading [bold]weights 30/60")
     display.show("rank 1", "connecting")
     eventually(lambda: "connecting" in terminal.getvalue())
+    assert handler.stream is sys.stderr is not terminal  # which prints above the bars
     display.remove(["rank 0", "rank 1"])
     assert "loading [bold]weights 30/60" in terminal.getvalue() and "━" in terminal.getvalue()
-    assert sys.stderr is terminal
+    assert handler.stream is sys.stderr is terminal
 
 
 def generated(cluster):

@@ -132,8 +132,9 @@ class Cluster:
                 log.exception("a step's outputs could not be delivered")
 
     def _note_change(self) -> None:
-        if self._error():
-            for job in self._jobs:
+        if error := self._error():
+            for job in self._jobs:  # the replicas fail together
+                job.error = error
                 job.inbox.ask_to_stop()
         with self._changes:
             self._changes.notify_all()

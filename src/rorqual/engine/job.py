@@ -155,6 +155,8 @@ class Job:
         patience = max(config.dist_timeout, config.watchdog_timeout)
         doing = {f"{self._label}rank {r}": "starting" for r in range(self._deployment.layout.ranks)}
         try:
+            for who, text in doing.items():
+                self._display.show(who, text)
             while time.monotonic() - progressed_at < patience:
                 for event in self._events():
                     progressed_at = time.monotonic()

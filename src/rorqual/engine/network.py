@@ -84,7 +84,6 @@ def open_link(context: wire.Context, kind: int, config: Config) -> wire.Socket:
     link.set(zmq.HEARTBEAT_IVL, TICK_SECONDS * 500)
     link.set(zmq.HEARTBEAT_TIMEOUT, int(1000 * min(_MOST_SILENCE_SECONDS, config.dist_timeout / 2)))
     link.set(zmq.MAXMSGSIZE, _MOST_MESSAGE_BYTES)
-    link.linger = 2000  # for the last word
     return link
 
 

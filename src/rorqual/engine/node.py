@@ -20,6 +20,8 @@ from rorqual.engine.progress import StartupDisplay
 from rorqual.engine.workers import Workers, ranks_of_node, wait_for
 from rorqual.worker.messages import Failed, Progress, Rendezvous
 
+_IDLE_BEATS_TO_LEAVE = 5  # time for node 0, if it has had the signal too, to end the job cleanly
+
 log = logging.getLogger(__name__)
 
 
@@ -45,6 +47,7 @@ class Node:
         self._attempt = 0
         self._beat = Beat(healthy=False, busy=False)
         self._signals = 0
+        self._idle_beats = 0  # in a row, since a signal
 
     def healthy(self) -> bool:
         return self._beat.healthy and not self._signals
@@ -75,7 +78,7 @@ class Node:
 
     def close(self) -> None:
         self._stop_workers()
-        self._link.close(linger=0)
+        self._link.close()
 
     def _join(self) -> str | None:
         """Node 0's IP, or None if a signal came first."""
@@ -95,8 +98,9 @@ class Node:
             elif not ip:
                 time.sleep(TICK_SECONDS)
         raise EngineError(
-            f"node 0 (rank 0) did not answer at {config.dist_init_addr} in "
-            f"{config.dist_timeout:g} s (--dist-timeout); every node needs the same --dist-init-addr"
+            f"node 0 (rank 0) did not answer at {config.dist_init_addr} "
+            f"in {config.dist_timeout:g} s (--dist-timeout); "
+            f"every node needs the same --dist-init-addr"
         )
 
     def _obey(self, order: FromHead, head_ip: str) -> bool:
@@ -106,7 +110,8 @@ class Node:
                 self._display.remove(self._names.values())
                 log.info("node %d is serving", self._config.node_rank)
             self._beat = order
-            return order.busy or not self._signals
+            self._idle_beats = self._idle_beats + 1 if self._signals and not order.busy else 0
+            return self._idle_beats < _IDLE_BEATS_TO_LEAVE
         if isinstance(order, Launch):
             self._attempt = order.attempt
             rendezvous = Rendezvous(head_ip, order.store_port, network.interface_towards(head_ip))
@@ -126,6 +131,8 @@ class Node:
             for event in [*workers.events(readable), *(workers.deaths() if tick else [])]:
                 if isinstance(event, Progress):
                     self._display.show(self._names[event.rank], event.text)
+                elif isinstance(event, Failed):
+                    log.error("%s", event.message)
                 if isinstance(event, Progress | Failed):
                     self._send(Relay(self._attempt, event))
 

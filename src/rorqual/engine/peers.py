@@ -20,6 +20,7 @@ from rorqual.engine.workers import ranks_of_node
 from rorqual.worker.messages import Event, Rendezvous
 
 _REMINDER_SECONDS = 10
+_FAREWELL_SECONDS = 10
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +41,18 @@ class Peers:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for connection in self._nodes:
-            self._send(connection, Exit(str(error) if error else None))
-        if self._link:
-            self._link.close()
+        """Lets the others hang up first: a message that arrives with a hang-up is lost."""
+        if not self._link:
+            return
+        farewell = Exit(str(error) if error else None)
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        with self._link:
+            while time.monotonic() < deadline:
+                if not sum(self._send(connection, farewell) for connection in self._nodes):
+                    return
+                time.sleep(0.05)
+                while wire.readable(self._link):  # a hang-up shows only after what came before it
+                    self._link.recv_multipart()
 
     @property
     def sources(self) -> list[wire.Socket]:
@@ -127,15 +136,15 @@ class Peers:
         self._link = link
 
     def _admit(self, connection: bytes, join: Join) -> None:
-        if not (problem := self._objection(join)):
-            log.info("%s joined", self._name(join.node))
-            self._nodes[connection] = join
-            self._send(connection, Beat(healthy=False, busy=False))
+        problem = self._objection(join)
+        if problem and self._attempt:  # a stray launch does not end a running job
+            log.warning("refused a node: %r", problem)
+            self._send(connection, Exit(problem))
             return
-        self._send(connection, Exit(problem))
-        if not self._attempt:
+        self._nodes[connection] = join  # even if it disagrees, so that it hears why we stop
+        if problem:
             raise ConfigError(problem)
-        log.warning("refused a node: %r", problem)  # a stray launch does not end a running job
+        log.info("%s joined", self._name(join.node))
 
     def _objection(self, join: Join) -> str | None:
         for name, ours in network.settings_of(self._deployment).items():

@@ -1,11 +1,12 @@
 """Each rank's progress in starting: bars on a terminal, and otherwise a log line now and then."""
 
+import contextlib
 import logging
 import re
 import sys
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ class StartupDisplay:
         self._texts: dict[str, str] = {}
         self._logged_at = time.monotonic()
         self._bars: Progress | None = None
+        self._drawing = contextlib.ExitStack()
         self._tasks: dict[str, TaskID] = {}
 
     def show(self, who: str, text: str) -> None:
@@ -35,7 +37,8 @@ class StartupDisplay:
                 self._draw(who, text)
             elif time.monotonic() - self._logged_at > _LOG_SECONDS:
                 self._logged_at = time.monotonic()
-                log.info("%s", "; ".join(f"{name}: {last}" for name, last in self._texts.items()))
+                in_order = sorted(self._texts, key=lambda name: (len(name), name))
+                log.info("%s", "; ".join(f"{name}: {self._texts[name]}" for name in in_order))
 
     def remove(self, names: Iterable[str]) -> None:
         with self._lock:
@@ -44,11 +47,11 @@ class StartupDisplay:
                 if self._bars and who in self._tasks:
                     self._bars.remove_task(self._tasks.pop(who))
             if self._bars and not self._tasks:
-                self._bars.stop()
+                self._drawing.close()
                 self._bars = None
 
     def _draw(self, who: str, text: str) -> None:
-        self._bars = bars = self._bars or _start_bars()
+        self._bars = bars = self._bars or self._drawing.enter_context(_bars())
         if who not in self._tasks:
             self._tasks[who] = bars.add_task(who, text=text)
         count = _COUNT.fullmatch(text)
@@ -56,7 +59,8 @@ class StartupDisplay:
         bars.update(self._tasks[who], text=text, completed=done, total=total)
 
 
-def _start_bars() -> "Progress":
+@contextlib.contextmanager
+def _bars() -> Iterator["Progress"]:
     from rich.console import Console  # slow to import, and only terminals need it
     from rich.progress import BarColumn, Progress, TextColumn
 
@@ -65,5 +69,10 @@ def _start_bars() -> "Progress":
     )
     console = Console(stderr=True)
     bars = Progress(name, BarColumn(), text, console=console, transient=True, redirect_stdout=False)
-    bars.start()
-    return bars
+    terminal = sys.stderr
+    with bars, contextlib.ExitStack() as undo:
+        # Rich has replaced sys.stderr, to print above the bars. It would erase any other line.
+        for handler in logging.getLogger().handlers:
+            if isinstance(handler, logging.StreamHandler) and handler.stream is terminal:
+                undo.callback(handler.setStream, handler.setStream(sys.stderr))
+        yield bars

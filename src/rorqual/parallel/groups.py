@@ -1,5 +1,6 @@
 """Collectives over torch.distributed: NCCL (RCCL on AMD) between GPUs, Gloo through the host."""
 
+import contextlib
 import os
 import sys
 from datetime import timedelta
@@ -94,6 +95,10 @@ def connect(
         return Comm()
     nccl = _uses_nccl(config, device)
     _choose_interface(layout, interface)
+    if not nccl and sys.platform == "linux":
+        # Gloo's I/O thread spins on a lock if it has preempted the holder. Batch threads never do.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group(
         "nccl" if nccl else "gloo",
         store=dist.PrefixStore("groups", store),
