@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ class Case(NamedTuple):
     prepare: Callable[[], dict[str, Call]]  # allocates, and gives OURS and each installed peer
 
 
+def installed(package: str) -> bool:
+    return find_spec(package) is not None
+
+
 def copies_for(size: int) -> int:
     """How many inputs of `size` bytes to take in turn, so that none is still cached."""
     return min(64, -(-COLD_BYTES // size))
@@ -29,11 +34,12 @@ def copies_for(size: int) -> int:
 def microseconds(call: Call, calls: int = 20, replays: int = 5) -> float:
     """The time for one call, as the median over replays of a graph that holds many."""
     call(0)
+    torch.cuda.empty_cache()  # of earlier graphs, which a capture cannot free
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        graph.capture_begin()
+        graph.capture_begin(capture_error_mode="thread_local")
         try:
             for i in range(calls):
                 call(i)

@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
 
-from rorqual.bench.kernel_case import OURS, Call, Case, copies_for
+from rorqual.bench.kernel_case import OURS, Call, Case, copies_for, installed
 from rorqual.bench.kernel_weights import RandomWeights
 from rorqual.ops.batch import Activation
 from rorqual.ops.kernels import linear, moe
-from rorqual.ops.kernels.launch import compiling_only, platform
-from rorqual.ops.kernels.tiles import SMALLEST_BLOCK
+from rorqual.ops.kernels.launch import platform
 from rorqual.ops.weights import Linear, Mlp, Moe
 
 # Each is outputs, inputs, and whether it is FP8. With DP attention a rank has all the heads.
@@ -37,7 +35,7 @@ MOST_LOGITS = 512  # rows
 
 def cases(counts: Sequence[int]) -> Iterator[Case]:
     for tokens in counts:
-        if tokens <= SMALLEST_BLOCK:  # first, so that kernels are tuned as they overlap in a model
+        if tokens <= 256:  # first, so that kernels are tuned as they overlap in a model
             yield from (_layer(model, tokens) for model in MOES)
         yield _norm(tokens)
         for name, matrix in MATRICES.items():
@@ -81,7 +79,7 @@ def _norm(tokens: int) -> Case:
         x, residual = random.normal(tokens, 7168), random.normal(tokens, 7168)
         norm, feeds = random.norm(7168), random.linear(128, 7168)
         calls: dict[str, Call] = {OURS: lambda _: linear.add_norm(x, residual, norm, feeds)}
-        if _installed("flashinfer"):
+        if installed("flashinfer"):
             from flashinfer.norm import fused_add_rmsnorm
 
             calls["FlashInfer, no FP8"] = lambda _: fused_add_rmsnorm(x, residual, norm.gain)
@@ -116,17 +114,13 @@ def _peers(x: Activation, layers: list[Linear]) -> dict[str, Call]:
         )
 
     calls: dict[str, Call] = {"cuBLAS": cublas}
-    if _installed("deep_gemm"):
+    if installed("deep_gemm"):
         from deep_gemm import fp8_gemm_nt
 
         out = x.values.new_empty((len(values), len(layers[0].weight)))
         pairs = [(layer.weight, layer.scale) for layer in layers]
         calls["DeepGEMM"] = lambda i: fp8_gemm_nt((values, scale), pairs[i % len(pairs)], out)
     return calls
-
-
-def _installed(package: str) -> bool:
-    return not compiling_only() and find_spec(package) is not None
 
 
 def _mlp(model: str, tokens: int, hidden: int, width: int, fp8: bool) -> Case:

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from triton.runtime.errors import OutOfResources
+import torch
+from triton.errors import TritonError
 
 from rorqual.bench.kernel_case import Call, microseconds
 from rorqual.ops.kernels import tiles
@@ -11,13 +12,15 @@ from rorqual.ops.kernels.tiles import Problem, Tile
 
 # By a tile's tokens: its outputs, the bytes of each row that a stage holds, warps and stages.
 SHAPES = {
-    16: [(64, 128, 4, 4), (64, 128, 4, 8), (64, 256, 4, 2), (64, 256, 4, 4), (64, 512, 4, 3),
-         (128, 128, 4, 2), (128, 256, 8, 3)],
-    32: [(64, 128, 4, 4), (64, 256, 4, 4), (128, 128, 4, 2), (128, 128, 4, 4)],
-    64: [(64, 128, 4, 4), (64, 256, 4, 4), (128, 128, 4, 2), (128, 128, 4, 4)],
-    128: [(64, 128, 4, 4), (128, 128, 8, 2), (128, 128, 8, 4), (256, 128, 8, 3)],
+    16: [(64, 128, 4, 4), (64, 128, 4, 8), (64, 256, 4, 2), (64, 256, 4, 3), (64, 256, 4, 4),
+         (64, 256, 4, 5), (64, 512, 4, 2), (128, 128, 4, 2), (128, 256, 8, 3)],
+    32: [(64, 128, 4, 4), (64, 256, 4, 3), (64, 256, 4, 4), (128, 128, 4, 2), (128, 128, 4, 4)],
+    64: [(64, 128, 4, 4), (64, 128, 4, 8), (64, 256, 4, 4), (64, 256, 4, 6), (128, 128, 4, 2),
+         (128, 128, 4, 4), (128, 128, 4, 8), (128, 256, 4, 4)],
+    128: [(64, 128, 4, 4), (64, 128, 4, 8), (64, 128, 8, 8), (64, 256, 8, 4), (128, 128, 8, 2),
+          (128, 128, 8, 4), (256, 128, 8, 3)],
 }  # fmt: skip
-MOST_SPLITS = 16
+TOLERANCE = 0.03  # between a tile's result and the default's
 NOISE = 0.998  # a tile must take less than this much of the default's time
 
 
@@ -42,15 +45,24 @@ def tune(
         with compile_only(target):
             for chosen[problem] in options:
                 call(0)
-        timings = {}
-        for tile in options:
+        chosen[problem] = options[0]
+        wanted, timings = _result(call), {options[0]: microseconds(call, calls)}
+        for tile in options[1:]:
             chosen[problem] = tile
             try:
-                timings[tile] = microseconds(call, calls, replays=3)
-            except OutOfResources:
+                error = (_result(call) - wanted).norm() / wanted.norm()
+            except (TritonError, RuntimeError):  # it does not compile here, or does not fit
                 continue
+            if error < TOLERANCE:
+                timings[tile] = microseconds(call, calls)
         chosen[problem] = best(timings)
         yield problem, timings
+
+
+def _result(call: Call) -> torch.Tensor:
+    result = call(0)
+    parts = result if isinstance(result, tuple) else (result,)
+    return torch.cat([part.flatten().float() for part in parts if isinstance(part, torch.Tensor)])
 
 
 def best(timings: dict[Tile, float]) -> Tile:
@@ -89,5 +101,8 @@ def _splits(problem: Problem, tile: Tile) -> list[int]:
     """Those that are even, and come to a few programs for each processor."""
     load = tiles.programs(problem, tile) / platform().processors
     steps = -(-problem.inputs // tile.inputs)
-    even = [n for n in range(1, MOST_SPLITS + 1) if steps % n == 0 and (n == 1 or 2 * n <= steps)]
-    return [n for n in even if 0.6 <= n * load <= 3.5 or (n == 1 and load > 0.3)] or even[-1:]
+    fewest = 2 if problem.block and problem.gated else 1  # always tried
+    even = [
+        n for n in range(1, tiles.MOST_SPLITS + 1) if steps % n == 0 and (n == 1 or 2 * n <= steps)
+    ]
+    return [n for n in even if 0.6 <= n * load <= 3.5 or (n <= fewest and load > 0.3)] or even[-1:]

@@ -114,4 +114,4 @@ def _floor(case: "Case", gpu: Gpu) -> float:
 
 def _calls(case: "Case") -> int:
     """Enough for a graph to outlast its launch, and to go round the copies of small weights."""
-    return max(2, min(int(400 / _floor(case, GPUS["h100"])), 48))
+    return max(2, min(int(2000 / _floor(case, GPUS["h100"])), 48))

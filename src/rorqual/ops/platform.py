@@ -3,12 +3,14 @@
 import os
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from rorqual.core.errors import ConfigError
 
-FORCE_VARIABLE = "RORQUAL_PLATFORM"  # "sm80" takes the A100's path on a newer NVIDIA GPU
+# "portable" keeps to the kernels that all GPUs share. "sm80" takes the A100's path on a newer GPU.
+FORCE_VARIABLE = "RORQUAL_PLATFORM"
 
 # Each one's usual processor count, and the KiB of shared memory that one program may use.
 _KNOWN = {
@@ -27,6 +29,7 @@ class Platform:
     arch: str  # what kernels are compiled for: the same, unless the platform is forced
     processors: int
     shared_memory: int
+    tuned: bool = True  # whether kernels written for this one architecture may be used
 
     @classmethod
     def named(cls, name: str) -> "Platform":
@@ -50,30 +53,32 @@ class Platform:
         if not real.is_amd and real.capability < 80:
             raise ConfigError(f"{gpu.name} is {arch}, and the kernels need sm80 or newer")
         forced = os.environ.get(FORCE_VARIABLE) or arch
+        if forced == "portable":
+            return replace(real, tuned=False)
         if forced != arch and (forced != "sm80" or real.is_amd):
-            raise ConfigError(f"{FORCE_VARIABLE}={forced}: only sm80 can be forced, on NVIDIA GPUs")
+            raise ConfigError(f"{FORCE_VARIABLE}={forced}: choose portable, or sm80 on NVIDIA GPUs")
         return replace(real, name=forced)
 
-    @property
+    @cached_property
     def is_amd(self) -> bool:
         return self.name.startswith("gfx")
 
-    @property
+    @cached_property
     def capability(self) -> int:
         """NVIDIA's compute capability, times ten; 0 elsewhere."""
         match = re.fullmatch(r"sm(\d+)", self.name)
         return int(match[1]) if match else 0
 
-    @property
+    @cached_property
     def fp8_dtype(self) -> torch.dtype:
         return torch.float8_e4m3fnuz if self.name == "gfx942" else torch.float8_e4m3fn
 
-    @property
+    @cached_property
     def multiplies_fp8(self) -> bool:
         """If not, kernels decode the weights' bytes and leave activations unquantised."""
         return self.capability >= 89 or self.name in ("cpu", "gfx942", "gfx950")
 
-    @property
+    @cached_property
     def overlaps_launches(self) -> bool:
         """Programmatic dependent launch: a kernel may start while the one before it runs."""
         return self.capability >= 90

@@ -41,7 +41,7 @@ def multiply(
 ) -> None:
     """Fills `out`: only its FP8 form, if it has one."""
     outputs, inputs = layer.weight.shape[-2:]
-    weight, rows = describe(layer.weight, inputs, 128), len(out.values)
+    weight, rows = describe(layer.weight, inputs, 128), out.values.shape[0]
     source, x_scale = (x.values, None) if layer.scale is None else (x.quantised, x.scale)
     target = out.values if out.quantised is None else out.quantised
     assert source is not None
@@ -49,8 +49,8 @@ def multiply(
     launch(
         _multiply_many, (platform().processors,), source, x_scale, weight, layer.scale, target,
         out.scale, *tables, rows, outputs, inputs, source.stride(0),
-        0 if x_scale is None else len(source), 0 if out.scale is None else len(target),
-        rows // len(x.values), gated, layer.power_of_two_scales, _DTYPES[x.values.dtype],
+        0 if x_scale is None else source.shape[0], 0 if out.scale is None else target.shape[0],
+        rows // x.values.shape[0], gated, layer.power_of_two_scales, _DTYPES[x.values.dtype],
         num_warps=4, maxnreg=168,
     )  # fmt: skip
 
@@ -212,26 +212,18 @@ def _add_scaled(total, part, scale):
 
 @gluon.jit
 def _store(out, result, row, used, start, width):
-    """Each warp keeps its rows, and its threads trade values until each has 16 adjacent bytes."""
-    WIDE: gl.constexpr = _wide(out.dtype.element_ty.primitive_bitwidth, X_LANES)
+    WIDE: gl.constexpr = _wide(out.dtype.element_ty.primitive_bitwidth)
     result = gl.convert_layout(result.to(out.dtype.element_ty), WIDE)
     row = gl.convert_layout(gl.where(used, row, -1), gl.SliceLayout(1, WIDE))[:, None]
     column = start + gl.arange(0, 128, gl.SliceLayout(0, WIDE))[None, :]
     gl.store(out + row.to(gl.int64) * width + column, result, (row >= 0) & (column < width))
 
 
-X_LANES = gl.constexpr(3)
-
-
 @gluon.constexpr_function
-def _wide(bits, lanes):
+def _wide(bits):
+    """Eight threads span 128 bytes of a row, and a warp has the 16 rows that it multiplied."""
     each = 128 // bits
-    within = [[0, 1 << i] for i in range(7) if not each <= 1 << i < each << lanes]
-    rows = [[1 << i, 0] for i in range(4)]
-    return gl.DistributedLinearLayout(
-        [*within, *rows[5 - lanes :]],
-        [[0, each << i] for i in range(lanes)] + rows[: 5 - lanes],
-        [[16, 0], [32, 0]],
-        [],
-        [64, 128],
-    )
+    columns = [[0, 1 << i] for i in range(7) if not each <= 1 << i < 8 * each]
+    threads = [[0, each], [0, 2 * each], [0, 4 * each], [1, 0], [2, 0]]
+    warps = [[16, 0], [32, 0]]
+    return gl.DistributedLinearLayout([*columns, [4, 0], [8, 0]], threads, warps, [], [64, 128])

@@ -19,7 +19,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from rorqual.ops.platform import Platform
+from rorqual.ops.platform import FORCE_VARIABLE, Platform
 
 
 class Compiled(NamedTuple):
@@ -70,9 +70,12 @@ def platform() -> Platform:
     return rehearsal.platform if rehearsal else _own_platform()
 
 
-def compiling_only() -> bool:
-    """Whether launches run nothing, so that calls to a vendor's library must be skipped too."""
-    return _rehearsal.get() is not None
+def keep_to_portable_kernels() -> Platform:
+    """Clears `Platform.tuned` for the rest of this process."""
+    if _own_platform().name == _own_platform().arch:
+        os.environ[FORCE_VARIABLE] = "portable"
+        _own_platform.cache_clear()
+    return _own_platform()
 
 
 @contextmanager

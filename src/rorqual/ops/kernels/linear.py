@@ -15,8 +15,8 @@ from rorqual.ops.weights import Linear, Mlp, Norm
 
 def embed(tokens: Tensor, table: Tensor, first_id: int) -> Tensor:
     held, width = table.shape
-    out = table.new_empty((len(tokens), width))
-    grid = (len(tokens), -(-width // 1024))
+    out = table.new_empty((tokens.shape[0], width))
+    grid = (tokens.shape[0], -(-width // 1024))
     launch(_embed, grid, tokens, table, out, tokens.stride(0), first_id, held, width)
     return out
 
@@ -57,7 +57,7 @@ def _add_norm(
         _add_norm_kernel, (tokens,), x, residual, norm.gain, total,
         out.values if keep_values or out.quantised is None else None, out.quantised, out.scale,
         norm.eps, x.stride(0), 0 if residual is None else residual.stride(0),
-        0 if out.quantised is None else len(out.quantised),
+        0 if out.quantised is None else out.quantised.shape[0],
         width, groups, feeds is not None and feeds.power_of_two_scales,
         num_warps=min(max(groups // 2, 1), 16 if tokens <= 128 else 8),
     )  # fmt: skip

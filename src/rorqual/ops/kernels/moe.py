@@ -18,27 +18,24 @@ def moe(x: Activation, layer: Moe, live: Tensor) -> Tensor:
     routes = route(partial_products(x, router, None, torch.float32), layer, live)
     results = product(gated_product(x, layer.experts, routes), layer.experts.down, routes)
     out = x.values.new_empty((tokens, hidden))
-    channels = 512 if tokens <= 128 else 1024
-    launch(
-        _combine, (tokens, -(-hidden // channels)), results, routes.experts, routes.weights, out,
-        hidden, routes.experts.shape[1], channels,
-    )  # fmt: skip
+    grid, picks = (tokens, -(-hidden // 1024)), routes.experts.shape[1]
+    launch(_combine, grid, results, routes.experts, routes.weights, out, hidden, picks)
     return out
 
 
 @triton.jit
-def _combine(
-    results, experts, weights, out, hidden,
-    PICKS: tl.constexpr, CHANNELS: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
+def _combine(results, experts, weights, out, hidden, PICKS: tl.constexpr, PDL: tl.constexpr):
     start_next(PDL)
-    wait_for_inputs(PDL)
     token = tl.program_id(0).to(tl.int64)
-    channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
-    total = tl.zeros((CHANNELS,), tl.float32)
+    channel = tl.program_id(1) * 1024 + tl.arange(0, 1024)
+    used, weight = (), ()  # the routes are older than the last product
     for nth in tl.static_range(PICKS):
-        pick = token * PICKS + nth
-        used = tl.load(experts + pick) >= 0
-        result = tl.load(results + pick * hidden + channel, used & (channel < hidden), 0.0)
-        total += result.to(tl.float32) * tl.load(weights + pick, used, 0.0)
+        used += (tl.load(experts + token * PICKS + nth, cache_modifier=".cg") >= 0,)
+        weight += (tl.load(weights + token * PICKS + nth, cache_modifier=".cg"),)
+    wait_for_inputs(PDL)
+    total = tl.zeros((1024,), tl.float32)
+    for nth in tl.static_range(PICKS):
+        row = results + (token * PICKS + nth) * hidden
+        result = tl.load(row + channel, used[nth] & (channel < hidden), 0.0)
+        total += result.to(tl.float32) * tl.where(used[nth], weight[nth], 0.0)
     tl.store(out + token * hidden + channel, total, channel < hidden)

@@ -12,10 +12,6 @@ from rorqual.ops.kernels.routing import Routes, blocks_of
 from rorqual.ops.kernels.tiles import Tile
 from rorqual.ops.weights import Linear
 
-PREFETCH_BYTES = 20_000_000  # of one matrix; well within the L2 cache
-
-X_MODE = 1
-
 
 def multiply(
     x: Activation, layer: Linear, routes: Routes | None, tile: Tile, out: Tensor, gated: bool
@@ -29,12 +25,13 @@ def multiply(
         weight = weight.view(torch.int8)
     splits, rows = out.shape[:2]
     share = -(-inputs // (splits * tile.inputs)) * tile.inputs
+    rows_per_x = rows // max(x.values.shape[0], 1)
     blocks, picks, tables = blocks_of(routes, rows, tile.tokens)
     launch(
         _multiply, (blocks * -(-outputs // tile.outputs), splits),
         source, x.scale if fp8 else None, weight, layer.scale, layer.bias, out, *tables,
-        rows, outputs, inputs, share, source.stride(0), len(source) if fp8 else 0,
-        rows // max(len(x.values), 1), layer.block_rows, picks, gated, inputs % tile.inputs == 0,
+        rows, outputs, inputs, share, source.stride(0), source.shape[0] if fp8 else 0,
+        rows_per_x, layer.block_rows, picks, gated, inputs % tile.inputs == 0,
         tile.tokens, tile.outputs, tile.inputs, tile.stages,
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
@@ -69,15 +66,13 @@ def _decode(bits, dtype: tl.constexpr):
 def _multiply(
     x, x_scale, weight, weight_scale, bias, out, picks, blocks,
     rows, outputs, inputs, share, x_stride, x_scale_stride, rows_per_x,
-    SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr,
-    GATED: tl.constexpr, EVEN: tl.constexpr,
+    SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(outputs, OUTPUTS)
-    block, tile = locate(
-        tl.program_id(0), tl.num_programs(0) // tiles, tiles, 8 if picks is None else 1
-    )
+    count = tl.num_programs(0) // tiles
+    block, tile = locate(tl.program_id(0), count, tiles, 8 if picks is None else 1)
     start = tl.program_id(1) * share
     stop = tl.minimum(start + share, inputs)
     column = tile * OUTPUTS + tl.arange(0, OUTPUTS)
@@ -95,11 +90,11 @@ def _multiply(
             return
         used = row >= 0
     else:
-        expert, count = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
+        expert, filled = tl.load(blocks + 2 * block), tl.load(blocks + 2 * block + 1)
         row = tl.load(picks + block * TOKENS + tl.arange(0, TOKENS))
-        if count == 0:
+        if filled == 0:
             return
-        used = tl.arange(0, TOKENS) < count
+        used = tl.arange(0, TOKENS) < filled
 
     # A tensor core wants 64 rows on its left, so a few tokens go on its right.
     SWAP: tl.constexpr = TOKENS < 64
@@ -131,7 +126,7 @@ def _multiply(
                 if len(by_output.shape) > 0:
                     by_output = tl.expand_dims(by_output, 1 if SWAP else 0)
                 if x_scale is None:
-                    scale = by_output * 256
+                    scale = by_output * 256  # see `_decode`
                 else:
                     by_token = tl.load(x_scale + k // 128 * x_scale_stride + x_row, used, 0.0)
                     scale = by_output * tl.expand_dims(by_token, 0 if SWAP else 1)

@@ -27,7 +27,7 @@ def product(
     """A row for each token, or with `routes` for each pick. An unused pick's holds anything."""
     dtype = dtype or x.values.dtype
     parts = partial_products(x, layer, routes, dtype)
-    if len(parts) == 1:
+    if parts.shape[0] == 1:
         return parts[0]
     out = parts.new_empty(parts.shape[1:], dtype=dtype)
     _finish(parts, Activation(out), layer)
@@ -58,7 +58,7 @@ def gated_product(x: Activation, weights: Mlp, routes: Routes | None = None) -> 
 
 
 def _rows(x: Activation, routes: Routes | None) -> int:
-    return routes.experts.numel() if routes else len(x.values)
+    return routes.experts.numel() if routes else x.values.shape[0]
 
 
 def _tile(
@@ -66,9 +66,9 @@ def _tile(
 ) -> Tile:
     outputs, inputs = layer.weight.shape[-2:]
     if routes:
-        work = (bucket(len(routes.experts)), routes.block, routes.expected_blocks)
+        work = (bucket(routes.experts.shape[0]), routes.block, routes.expected_blocks)
     else:
-        work = (bucket(len(x.values)), 0, 0)
+        work = (bucket(x.values.shape[0]), 0, 0)
     problem = Problem(layer.weight.itemsize * 8, outputs, inputs, gated, *work)
     tile = tile_for(problem, platform())
     if tile.kernel == "torch":
@@ -106,12 +106,12 @@ def _multiply(
 def _finish(parts: Tensor, out: Activation, feeds: Linear, gated: bool = False) -> None:
     """Sums the splits, gates them, and writes `out`: only its FP8 form, if it has one."""
     rows, width = out.values.shape
-    at_once = 4 if len(parts) > 1 else 16
+    at_once = 4 if parts.shape[0] > 1 else 16
     launch(
         _finish_kernel, (-(-rows // at_once), -(-width // 128)),
         parts, out.values, out.quantised, out.scale, rows, width, parts.stride(1),
-        0 if out.quantised is None else len(out.quantised),
-        len(parts), gated, feeds.power_of_two_scales, at_once,
+        0 if out.quantised is None else out.quantised.shape[0],
+        parts.shape[0], gated, feeds.power_of_two_scales, at_once,
     )  # fmt: skip
 
 

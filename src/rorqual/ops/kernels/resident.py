@@ -8,6 +8,7 @@ of 16 outputs, say, is folded: each row is cut in four, and so is each token, an
 their pieces only those of matching pieces are kept.
 """
 
+import triton.language as tl
 from torch import Tensor
 from triton import next_power_of_2
 from triton.experimental import gluon
@@ -36,12 +37,13 @@ def multiply(x: Activation, layer: Linear, routes: Routes | None, tile: Tile, ou
     source, x_scale = (x.values, None) if layer.scale is None else (x.quantised, x.scale)
     assert source is not None
     blocks, picks, tables = blocks_of(routes, rows, tile.tokens)
+    rows_per_x = rows // max(x.values.shape[0], 1)
     # The down projection, with a row of input for each pick, follows a product that saw its routes.
-    settled = routes is None or (len(x.values) == rows and routes.experts.shape[1] > 1)
+    settled = routes is None or (rows_per_x == 1 and routes.experts.shape[1] > 1)
     launch(
         _multiply_few, (splits, -(-outputs // tile.outputs), blocks),
         source, x_scale, weight, layer.scale, out, *tables, rows, outputs, inputs,
-        source.stride(0), 0 if x_scale is None else len(source), rows // max(len(x.values), 1),
+        source.stride(0), 0 if x_scale is None else source.shape[0], rows_per_x,
         picks, tile.tokens, fold, tile.inputs * layer.weight.itemsize // (128 * fold), settled,
     )  # fmt: skip
 
@@ -145,7 +147,7 @@ def _multiply_few(
         scales = gl.allocate_shared_memory(gl.float32, [LINES], PLAIN, scale)
     async_copy.wait_group(0)
     mbarrier.wait(loaded, 0)
-    gl.thread_barrier()
+    tl.debug_barrier()
     total = _sum_of_products(weights, xs, scales, WIDTH)
 
     if FOLD > 1:

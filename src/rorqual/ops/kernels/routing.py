@@ -67,7 +67,7 @@ def blocks_of(
         return -(-rows // tokens), 0, (None, None)
     if routes.order is None:
         return rows, routes.experts.shape[1], (routes.experts, None)
-    return len(routes.order), 0, (routes.order, routes.blocks)
+    return routes.order.shape[0], 0, (routes.order, routes.blocks)
 
 
 def _sort(routes: Routes, counts: Tensor, stack: int) -> Routes:
@@ -81,7 +81,7 @@ def _sort(routes: Routes, counts: Tensor, stack: int) -> Routes:
     launch(_count, grid, experts, counts, places, picks, PICKS_AT_ONCE)
     launch(
         _place, (grid[0] + -(-most // 16),), experts, counts, places, order, blocks, filled,
-        picks, most, block, len(counts), PICKS_AT_ONCE,
+        picks, most, block, counts.shape[0], PICKS_AT_ONCE,
     )  # fmt: skip
     return routes._replace(order=order, blocks=blocks, filled=filled)
 
@@ -176,10 +176,14 @@ def _place(
     experts, counts, places, order, blocks, filled, picks, most,
     BLOCK: tl.constexpr, COUNTS: tl.constexpr, PICKS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The first programs fill `order`, and the rest `blocks`."""
+    """The first programs fill `order`, and the rest `blocks`.
+
+    The last expert goes first. Shared experts' blocks read the same weights over and over, and at
+    the end of a product they would leave the memory idle.
+    """
     start_next(PDL)
     wait_for_inputs(PDL)
-    count = tl.load(counts + tl.arange(0, COUNTS))
+    count = tl.load(counts + (COUNTS - 1 - tl.arange(0, COUNTS)))
     needed = tl.cdiv(count, BLOCK)
     end = tl.cumsum(needed)
     past_picks = tl.program_id(0) - tl.cdiv(picks, PICKS)
@@ -187,12 +191,12 @@ def _place(
         pick = tl.program_id(0) * PICKS + tl.arange(0, PICKS)
         expert = tl.load(experts + pick, pick < picks, -1)
         place = tl.load(places + pick, pick < picks)
-        first = tl.gather(end - needed, tl.maximum(expert, 0), 0)
+        first = tl.gather(end - needed, COUNTS - 1 - tl.maximum(expert, 0), 0)
         tl.store(order + first * BLOCK + place, pick, expert >= 0)
     else:
         block = past_picks * 16 + tl.arange(0, 16)
         owner = tl.minimum(tl.sum((end[None, :] <= block[:, None]).to(tl.int32), 1), COUNTS - 1)
         left = tl.gather(count + (end - needed) * BLOCK, owner, 0) - block * BLOCK
-        tl.store(blocks + 2 * block, owner, block < most)
+        tl.store(blocks + 2 * block, COUNTS - 1 - owner, block < most)
         tl.store(blocks + 2 * block + 1, tl.minimum(tl.maximum(left, 0), BLOCK), block < most)
         tl.store(filled, tl.max(end), past_picks == 0)

@@ -13,6 +13,7 @@ from rorqual.core.errors import ConfigError
 from rorqual.ops.platform import Platform
 
 SMALLEST_BLOCK = 16  # tokens; fewer cost a tensor core the same
+MOST_SPLITS = 16
 
 
 class Problem(NamedTuple):
@@ -23,6 +24,10 @@ class Problem(NamedTuple):
     tokens: int  # rounded up to a power of two
     block: int = 0  # with experts: the most tokens that a block gives to one
     blocks: int = 0  # with experts: about how many blocks there are
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.outputs * self.inputs * self.bits // 8
 
     @property
     def key(self) -> str:
@@ -51,8 +56,10 @@ def bucket(count: int) -> int:
 def tile_for(problem: Problem, platform: Platform) -> Tile:
     chosen = choices(platform)
     if problem not in chosen:
-        tuned = _tables(platform.name).get(problem.key)
-        chosen[problem] = tuned or default_tile(problem, platform)
+        listed = _tables(platform.name).get(problem.key) if platform.tuned else None
+        if listed and not _solves(problem, listed, platform):
+            raise ConfigError(f"{user_table(platform.name)} cannot serve {problem.key}: delete it")
+        chosen[problem] = listed or default_tile(problem, platform)
     return chosen[problem]
 
 
@@ -68,47 +75,59 @@ def default_tile(problem: Problem, platform: Platform) -> Tile:
     many = problem.block >= 128 if problem.block else problem.tokens * problem.outputs >= 2**21
     if many and suits_hopper(problem, platform):
         return Tile("hopper")
+    # Resident tiles pay where a whole matrix fits in shared memory, or an expert's rows are short.
+    if problem.block:
+        if _is_short(problem) and problem.block <= 32:
+            return next(resident_tiles(problem, platform), portable_tile(problem, platform))
+    elif problem.tokens <= 32 and problem.weight_bytes <= 2**17 * platform.processors:
+        fitting = resident_tiles(problem, platform)
+        if tile := min(fitting, key=lambda t: _latency(problem, t, platform), default=None):
+            return tile
     return portable_tile(problem, platform)
 
 
+def _latency(problem: Problem, tile: Tile, platform: Platform) -> float:
+    """Roughly, in microseconds: for the busiest processor to load its tiles, and to sum splits."""
+    turns = -(-programs(problem, tile) * tile.splits // platform.processors)
+    size = (tile.outputs + 2 * tile.tokens) * tile.inputs * problem.bits // 8
+    return turns * size / 60_000 + (1 + tile.splits / 10 if tile.splits > 1 else 0)
+
+
+def _is_short(problem: Problem) -> bool:
+    return problem.inputs * problem.bits // 8 <= 512
+
+
 def suits_hopper(problem: Problem, platform: Platform) -> bool:
-    whole = (
-        problem.inputs * problem.bits % 1024 == 0
-        and problem.outputs % (256 if problem.gated else 16) == 0
+    ragged = problem.inputs * problem.bits % 1024 or problem.outputs % (
+        256 if problem.gated else 16
     )
-    return (
-        platform.name == "sm90"
-        and problem.bits < 32
-        and whole
-        and (problem.block or problem.tokens) >= 128
-    )
+    return _has_gluon(problem, platform) and not ragged and (problem.block or problem.tokens) >= 128
+
+
+def _has_gluon(problem: Problem, platform: Platform) -> bool:
+    return platform.tuned and platform.name == "sm90" and problem.bits < 32
 
 
 def portable_tile(problem: Problem, platform: Platform) -> Tile:
-    tokens = problem.block or min(max(problem.tokens // 2, SMALLEST_BLOCK), largest_block(platform))
-    short = problem.inputs * problem.bits <= 8 * 512
-    outputs = 128 if short or tokens > 32 else 64
-    depth = 256 if outputs == 64 else 128  # bytes
-    tile = Tile(
-        "portable", tokens, outputs, depth * 8 // problem.bits, 1, 8 if tokens == 128 else 4
-    )
-    splits = min(2 * platform.processors // programs(problem, tile), problem.inputs // 512, 16)
-    stages = min(platform.shared_memory // stage_bytes(problem, tile, platform), 4)
-    return tile._replace(
-        splits=max(splits, 1), stages=min(stages, 2 if short or platform.is_amd else 4)
-    )
+    most = largest_block(platform) if problem.tokens > 256 else 64
+    tokens = problem.block or min(max(problem.tokens // 2, SMALLEST_BLOCK), most)
+    outputs, depth = (128, 128) if _is_short(problem) or tokens > 32 else (64, 256)  # bytes deep
+    warps = 8 if tokens == 128 else 4
+    tile = Tile("portable", tokens, outputs, depth * 8 // problem.bits, 1, warps)
+    room = platform.processors * (2 if tokens <= 32 else 1) // programs(problem, tile)
+    splits = max(min(room, problem.inputs // 512, MOST_SPLITS), 1)
+    stages = 2 if _is_short(problem) or platform.is_amd else 4
+    fitting = platform.shared_memory // stage_bytes(problem, tile, platform)
+    return tile._replace(splits=splits, stages=min(stages, fitting))
 
 
 def resident_tiles(problem: Problem, platform: Platform) -> Iterator[Tile]:
     """Those that cut the problem evenly, and fit. `inputs` is all that a program multiplies."""
-    if platform.name != "sm90" or problem.bits == 32 or (problem.block or problem.tokens) > 128:
+    if not _has_gluon(problem, platform) or (problem.block or problem.tokens) > 128:
         return
-    sizes = (
-        [problem.block if problem.tokens > SMALLEST_BLOCK else problem.tokens]
-        if problem.block
-        else {min(problem.tokens, most) for most in (16, 32, 64)}
-    )
-    for size, outputs, splits in product(sorted(sizes), (128, 64, 32, 16, 8), range(1, 17)):
+    limits = [problem.block] if problem.block else [16, 32, 64]
+    sizes = sorted({min(problem.tokens, limit) for limit in limits})
+    for size, outputs, splits in product(sizes, (128, 64, 32, 16, 8), range(1, MOST_SPLITS + 1)):
         fold = max(64 // outputs, 1)
         tokens = max(size, 8 // fold)
         steps, left = divmod(problem.inputs * problem.bits, 1024 * fold * splits)
@@ -122,6 +141,18 @@ def programs(problem: Problem, tile: Tile) -> int:
     """About how many have work in each split."""
     blocks = problem.blocks or -(-problem.tokens // tile.tokens)
     return blocks * -(-problem.outputs // tile.outputs)
+
+
+def _solves(problem: Problem, tile: Tile, platform: Platform) -> bool:
+    """Whether the tile gives the right answer. One that does not compile says so itself."""
+    if tile.kernel == "portable":
+        whole_groups = problem.bits > 8 or tile.inputs % 128 == 0
+        return whole_groups and tile.splits > 0 and problem.block in (0, tile.tokens)
+    if tile.kernel == "resident":
+        return tile in resident_tiles(problem, platform)
+    if tile == Tile("hopper"):
+        return suits_hopper(problem, platform)
+    return tile == Tile("torch") and problem.bits > 8 and not problem.block
 
 
 def largest_block(platform: Platform) -> int:
