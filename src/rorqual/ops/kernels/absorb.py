@@ -3,6 +3,8 @@
 Both kernels read and decode their weights before they wait for the kernel ahead of them.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -10,16 +12,22 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from rorqual.ops.batch import Activation, Batch
-from rorqual.ops.kernels.launch import launch, platform, wait_for_inputs
+from rorqual.ops.kernels.launch import launch, platform, start_next, wait_for_inputs
 from rorqual.ops.kernels.quantise import quantise_groups
 from rorqual.ops.kernels.rope import latent_sizes, padded, write_latent_entry
-from rorqual.ops.kernels.split_kv import Pieces, merge
+from rorqual.ops.kernels.split_kv import Pieces, merge_lanes, merge_tokens
 from rorqual.ops.weights import LatentAttention, Linear
 
 
 def absorb_queries(
-    q: Tensor, kv: Tensor, layer: LatentAttention, cache: Tensor, batch: Batch, part: slice, bound: int
-) -> Tensor:  # fmt: skip
+    q: Tensor,
+    kv: Tensor,
+    layer: LatentAttention,
+    cache: Tensor,
+    batch: Batch,
+    part: slice,
+    bound: int,
+) -> Tensor:
     """Writes `part` of the batch to the cache, and gives its queries in the form of cache entries.
 
     Tiles are chosen for `bound` tokens.
@@ -32,7 +40,7 @@ def absorb_queries(
         _absorb, (programs,),
         q, q.stride(0), kv, kv.stride(0), queries, len(q), cache,
         batch.positions[part], batch.slots[part], layer.rope, layer.kv_norm.gain, layer.kv_norm.eps,
-        *_stored(layer.kv_up),
+        *_stored(layer.kv_up), int(batch.chunks is None),
         **sizes, VALUE=layer.value_dim, BLOCK_ROWS=layer.kv_up.block_rows,
         TOKENS=block, COLUMNS=columns, num_warps=4,
     )  # fmt: skip
@@ -45,7 +53,7 @@ def project_values(
     """Merges the pieces, and writes each head's values to `part` of `out`."""
     _, width, heads, rank = pieces.outputs.shape
     tokens = part.stop - part.start
-    block, rows, columns, at_once = _project_tiles(
+    block, rows, columns, unroll = _project_tiles(
         bound, layer, out.values.element_size(), whole_heads=out.scale is not None
     )
     launch(
@@ -53,7 +61,7 @@ def project_values(
         *pieces, tokens, width, *_stored(layer.kv_up), *destination(out), part.start,
         HEADS=heads, NOPE=layer.nope_dim, RANK=rank, VALUE=layer.value_dim,
         BLOCK_ROWS=layer.kv_up.block_rows, POWER_OF_TWO=feeds.power_of_two_scales,
-        TOKENS=block, ROWS=rows, COLUMNS=columns, AT_ONCE=at_once, num_warps=8, num_stages=1,
+        TOKENS=block, ROWS=rows, COLUMNS=columns, UNROLL=unroll, num_warps=8, num_stages=1,
     )  # fmt: skip
 
 
@@ -94,12 +102,12 @@ def _project_tiles(
     """Tokens, outputs, latent columns and pieces at a time, for about one program a processor."""
     share = tokens * layer.heads / platform().processors  # of heads, for each program
     rows, rank = padded(layer.value_dim), padded(len(layer.kv_norm.gain))
-    if share <= 1 and not whole_heads:
-        return 1, min(rows, 32 if share <= 0.25 else 64), rank, 32
-    block = min(64, max(2, next_power_of_2(int(share + 0.999))))
-    whole_rank = block <= 16 and 2 * rows * rank * element_size <= platform().shared_memory * 5 // 4
+    if share <= 0.5 and not whole_heads:
+        rows = min(rows, 64)
+    block = min(64 if element_size == 2 else 16, next_power_of_2(math.ceil(share)))
+    whole_rank = block <= 16 and element_size == 2 and platform().shared_memory > 160 * 1024
     columns = rank if whole_rank else min(rank, 256 // element_size)
-    return block, rows, columns, max(1, min(16, 16384 // (block * columns)))
+    return block, rows, columns, 4 if block <= 8 else 2
 
 
 @triton.jit
@@ -116,30 +124,38 @@ def store_head(
 
 
 @triton.jit
-def _weights(
-    weight, scales, row, is_row, first, RANK: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-):  # fmt: skip
-    """Float32 [row, COLUMNS] of the up-projection, from column `first`."""
-    GROUP: tl.constexpr = min(COLUMNS, 128)
-    row, is_row = row[:, None, None], is_row[:, None, None]
-    start = first + tl.arange(0, COLUMNS // GROUP)[None, :, None] * GROUP
-    column = start + tl.arange(0, GROUP)[None, None, :]
-    values = tl.load(weight + row * RANK + column, is_row & (column < RANK), 0.0)
+def load_up(
+    weight, scales, row, is_row, first, lanes, RANK: tl.constexpr, BLOCK_ROWS: tl.constexpr
+):
+    """Float32 [row, first + lanes] of the up-projection."""
+    column = first + lanes[None, :]
+    values = tl.load(weight + row[:, None] * RANK + column, is_row[:, None] & (column < RANK), 0.0)
     if values.dtype == tl.uint8:  # e4m3's bits, moved to where float16 keeps them
         bits = values.to(tl.uint16)
         values = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
     values = values.to(tl.float32)
     if scales is not None:
-        block = row // BLOCK_ROWS * (RANK // 128) + start // 128
-        values *= tl.load(scales + block, is_row & (start < RANK), 0)
-    return values.reshape(row.shape[0], COLUMNS)
+        blocks = scales + row // BLOCK_ROWS * (RANK // 128) + first // 128
+        scale = tl.load(blocks, is_row, 0)[:, None]
+        for block in tl.static_range(1, lanes.shape[0] // 128):
+            later = tl.load(blocks + block, is_row & (first + block * 128 < RANK), 0)
+            scale = tl.where(lanes[None, :] // 128 == block, later[:, None], scale)
+        values *= scale
+    return values
 
 
-@triton.jit(do_not_specialize=["tokens", "positions", "slots"])
+@triton.jit
+def _pinned(x, PDL: tl.constexpr):
+    """Keeps the compiler from putting off the work that makes `x` until after the wait."""
+    if PDL and x.dtype.primitive_bitwidth == 16:
+        x = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [x], x.dtype, False, pack=2)
+    return x
+
+
+@triton.jit(do_not_specialize=["tokens", "positions", "slots", "early"])
 def _absorb(
     q, q_stride, kv, kv_stride, queries, tokens, cache, positions, slots, rope, gain, eps,
-    weight, scales,
+    weight, scales, early,
     HEADS: tl.constexpr, NOPE: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr,
     VALUE: tl.constexpr, BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -147,6 +163,8 @@ def _absorb(
     """The first programs each write a token and rotate its queries. The rest multiply."""
     SLOT: tl.constexpr = RANK + ROTARY
     PARTS: tl.constexpr = (RANK + COLUMNS - 1) // COLUMNS
+    if early:  # unless attention must wait for the kernel before this one to write its context
+        start_next(PDL)
     if tl.program_id(0) < tokens:
         own = tl.program_id(0).to(tl.int64)
         write_latent_entry(
@@ -157,10 +175,10 @@ def _absorb(
         job = tl.program_id(0) - tokens
         first, head = job % PARTS * COLUMNS, job // PARTS % HEADS
         token = (job // (PARTS * HEADS) * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-        channel, column = tl.arange(0, padded(NOPE)), first + tl.arange(0, COLUMNS)[None, :]
-        row = head * (NOPE + VALUE) + channel
-        up = _weights(weight, scales, row, channel < NOPE, first, RANK, BLOCK_ROWS, COLUMNS)
-        up = up.to(q.dtype.element_ty)
+        channel, lanes = tl.arange(0, padded(NOPE)), tl.arange(0, COLUMNS)
+        row, column = head * (NOPE + VALUE) + channel, first + lanes[None, :]
+        up = load_up(weight, scales, row, channel < NOPE, first, lanes, RANK, BLOCK_ROWS)
+        up = _pinned(up.to(q.dtype.element_ty), PDL)
         wait_for_inputs(PDL)
         source = q + token * q_stride + head * (NOPE + ROTARY) + channel[None, :]
         query = tl.load(source, (token < tokens) & (channel[None, :] < NOPE), 0)
@@ -169,35 +187,32 @@ def _absorb(
         tl.store(target, absorbed, (token < tokens) & (column < RANK))
 
 
-@triton.jit(do_not_specialize=["tokens", "width", "first_token"])
+@triton.jit(do_not_specialize=["tokens", "width", "offset"])
 def _project(
     outputs, log_masses, spans, tokens, width, weight, scales,
-    out, out_scales, scale_stride, first_token,
+    out, out_scales, scale_stride, offset,
     HEADS: tl.constexpr, NOPE: tl.constexpr, RANK: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, POWER_OF_TWO: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, AT_ONCE: tl.constexpr, PDL: tl.constexpr,
+    COLUMNS: tl.constexpr, UNROLL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = outputs.dtype.element_ty
+    LANES: tl.constexpr = max(TOKENS, 16)
     channel, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    token = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)
-    row = head * (NOPE + VALUE) + NOPE + channel
-    total = tl.zeros([TOKENS, ROWS], tl.float32)
-    for first in tl.static_range(0, RANK, COLUMNS):
-        up = _weights(weight, scales, row, channel < VALUE, first, RANK, BLOCK_ROWS, COLUMNS)
-        if TOKENS > 1:
-            up = up.to(dtype).T
-        if first == 0:
-            wait_for_inputs(PDL)
-        column = first + tl.arange(0, COLUMNS)
-        mixed = merge(
-            outputs, log_masses, spans, token, tokens, width, head, column, HEADS, RANK, AT_ONCE
-        )
-        if TOKENS > 1:
-            total = tl.dot(mixed.to(dtype), up, total, input_precision="ieee")
-        else:
-            total += tl.sum(mixed * up, 1)[None, :]
+    first_token, row = tl.program_id(2) * TOKENS, head * (NOPE + VALUE) + NOPE + channel
+    total, log_mass = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([LANES, 1], tl.float32)
+    column = tl.arange(0, COLUMNS)
+    for first in range(0, RANK, COLUMNS):
+        up = load_up(weight, scales, row, channel < VALUE, first, column, RANK, BLOCK_ROWS)
+        up = _pinned(up.to(dtype), PDL)
+        wait_for_inputs(PDL)
+        mixed, log_mass = merge_lanes(
+            outputs, log_masses, spans, first_token, tokens, width, head, first + column,
+            HEADS, RANK, TOKENS, LANES, UNROLL,
+        )  # fmt: skip
+        total = tl.dot(up, mixed.to(dtype).T, total, input_precision="ieee")
+    total, token = merge_tokens(total.T, log_mass, TOKENS), first_token + tl.arange(0, TOKENS)
     store_head(
-        out, out_scales, scale_stride, total, first_token + token, token < tokens, head, channel,
+        out, out_scales, scale_stride, total, offset + token, token < tokens, head, channel,
         HEADS, VALUE, POWER_OF_TWO,
     )  # fmt: skip
 
@@ -208,6 +223,6 @@ def _dequantise(
     PDL: tl.constexpr,
 ):  # fmt: skip
     row, first = tl.program_id(0) * 32 + tl.arange(0, 32), tl.program_id(1) * 128
-    values = _weights(weight, scales, row, row < ROWS, first, RANK, BLOCK_ROWS, 128)
+    values = load_up(weight, scales, row, row < ROWS, first, tl.arange(0, 128), RANK, BLOCK_ROWS)
     wait_for_inputs(PDL)
     tl.store(out + row[:, None] * RANK + first + tl.arange(0, 128), values, row[:, None] < ROWS)

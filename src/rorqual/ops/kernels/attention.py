@@ -13,6 +13,7 @@ from rorqual.ops.batch import Activation, Batch, Chunks, Span, Trees, upload
 from rorqual.ops.kernels import prefill
 from rorqual.ops.kernels.absorb import absorb_queries, dequantised, project_values
 from rorqual.ops.kernels.decode import Heads, attend_trees, merge_pieces
+from rorqual.ops.kernels.launch import platform
 from rorqual.ops.kernels.prefill import Gathered, Pass, attend_chunks, gather, plan_passes
 from rorqual.ops.kernels.quantise import with_room_to_quantise
 from rorqual.ops.kernels.rope import write_grouped, write_latents
@@ -20,7 +21,6 @@ from rorqual.ops.weights import GroupedAttention, LatentAttention, Linear
 
 SHORT_CHUNK = 64  # up to about here, copying a prefix out costs more than reading it in place
 _MOST_SHORT_HEADS = 1 << 16  # tokens times heads; keeps their memory below the workspace's
-_UNQUANTISED_TOKENS = 16  # `linear` quantises so few without a launch
 _MIXED_BOUND = 128  # beside chunks, the trees' tiles do not follow their count
 
 
@@ -34,24 +34,32 @@ def latent_attention(
     bound = _MIXED_BOUND
     if batch.trees and not batch.chunks:
         bound = next_power_of_2(len(batch.trees.rows)) * batch.trees.masks.shape[1]
-    quantises = bound > _UNQUANTISED_TOKENS and layer.value_dim == FP8_BLOCK
     values = q.new_empty((len(q), layer.heads * layer.value_dim))
-    out = with_room_to_quantise(values, feeds if quantises else None)
+    out = with_room_to_quantise(values, feeds if layer.value_dim == FP8_BLOCK else None)
     rank = len(layer.kv_norm.gain)
     heads = Heads(layer.heads, 1, rank, cache.shape[1] - rank, layer.softmax_scale)
 
+    on_trees, project, on_chunks = attend_trees, project_values, attend_chunks
+    sizes = (rank, heads.rotary, layer.nope_dim, layer.value_dim, cache.element_size())
+    if platform().tuned and platform().name == "sm90" and sizes == (512, 64, 128, 128, 2):
+        # Imported late, so that the portable kernels outlive a change to Gluon.
+        from rorqual.ops.kernels import hopper_decode, hopper_prefill, hopper_project
+
+        on_trees, on_chunks = hopper_decode.attend_trees, hopper_prefill.attend_chunks
+        project = hopper_project.project_values
+
     parts, spans, first = _divide(batch, layer.heads)
     for trees, part in parts:
-        if trees is not batch.trees:  # a context must be in the cache a launch ahead of a window
+        if trees is not batch.trees:  # their contexts reach into this step's tokens
             write_latents(None, kv, layer, cache, batch, part)
         queries = absorb_queries(q, kv, layer, cache, batch, part, bound)
-        pieces = attend_trees(queries, heads, cache, batch, trees)
-        project_values(pieces, layer, out, feeds, part, bound)
+        pieces = on_trees(queries, heads, cache, batch, trees)
+        project(pieces, layer, out, feeds, part, bound)
     if spans:
         write_latents(q, kv, layer, cache, batch, slice(first, None))
         q = q.unflatten(1, (layer.heads, -1))
         for work, some, seen in _expand(layer, cache, batch, spans, first):
-            attend_chunks(q, seen, work, some, layer.softmax_scale, out, feeds.power_of_two_scales)
+            on_chunks(q, seen, work, some, layer.softmax_scale, out, feeds.power_of_two_scales)
     return out
 
 
@@ -80,6 +88,8 @@ def _divide(batch: Batch, heads: int) -> tuple[list[tuple[Trees, slice]], tuple[
     parts = [(batch.trees, slice(0, first))] if batch.trees else []
     if not batch.chunks:
         return parts, (), first
+    if isinstance(batch.chunks, Trees):
+        return [*parts, (batch.chunks, slice(first, first + len(batch.chunks.rows)))], (), first
     short, spans = _take_short(batch.chunks, _MOST_SHORT_HEADS // heads)
     if short:
         parts.append((short, slice(first, first := first + len(short.rows))))

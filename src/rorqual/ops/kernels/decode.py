@@ -16,7 +16,8 @@ from rorqual.ops.kernels.split_kv import (
     LOWEST,
     Pieces,
     find_run,
-    merge,
+    merge_lanes,
+    merge_tokens,
     record_span,
     tile_keys,
 )
@@ -133,11 +134,13 @@ def accumulate(score, visible, value, top, mass, total):
 
 @triton.jit(do_not_specialize=["width"])
 def _merge(
-    outputs, log_masses, spans, out, width, HEADS: tl.constexpr, DIM: tl.constexpr, PDL: tl.constexpr
+    outputs, log_masses, spans, out, width,
+    HEADS: tl.constexpr, DIM: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(PDL)
-    token, head = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1)
-    channel = tl.arange(0, padded(DIM))
-    tokens = tl.num_programs(0)
-    total = merge(outputs, log_masses, spans, token, tokens, width, head, channel, HEADS, DIM, 16)
-    tl.store(out + (token[:, None] * HEADS + head) * DIM + channel, total, channel[None, :] < DIM)
+    token, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(DIM))
+    x, log_mass = merge_lanes(
+        outputs, log_masses, spans, token, token + 1, width, head, channel, HEADS, DIM, 1, 4, 4
+    )
+    entry = out + (token * HEADS + head) * DIM + channel[None, :]
+    tl.store(entry, merge_tokens(x, log_mass, 1), channel[None, :] < DIM)

@@ -107,7 +107,9 @@ def _tiles(dim: int, element_size: int) -> tuple[int, int, int, int]:
         return 32, 16, 4, 1
     if platform().is_amd:
         return 128, 32, 4, 1
-    return 128, 64, 8, 3 if platform().shared_memory >= 200 * 1024 else 1
+    if platform().shared_memory < 227 * 1024:
+        return 128, 64, 8, 1
+    return 128, 128 if dim <= 128 and platform().name == "sm90" else 64, 8, 3
 
 
 @triton.jit(do_not_specialize=["table_stride"])

@@ -117,10 +117,9 @@ def _write_grouped(
     a = tl.load(source, in_half & (row <= GROUP), 0).to(tl.float32)
     b = tl.load(source + DIM // 2, in_half & (row <= GROUP), 0).to(tl.float32)
     if q_gain is not None:
-        gains = tl.where(is_query, q_gain, k_gain) + column
         inverse = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / DIM + eps)
-        a *= inverse * tl.load(gains, in_half, 0).to(tl.float32)
-        b *= inverse * tl.load(gains + DIM // 2, in_half, 0).to(tl.float32)
+        a *= inverse * _gains(q_gain, k_gain, column, in_half, is_query)
+        b *= inverse * _gains(q_gain, k_gain, DIM // 2 + column, in_half, is_query)
     a, b = a * cos - b * sin, a * sin + b * cos
     tl.debug_barrier()  # in place, and several warps may hold the same element
     tl.store(source, a, in_half & is_query)
@@ -134,3 +133,9 @@ def _write_grouped(
     value = qkv + token * stride + (KV_HEADS * (GROUP + 1) + kv_head) * DIM + channel
     written = (channel < DIM) & (slot >= 0)
     tl.store(entry + KV_HEADS * DIM + channel, tl.load(value, written), written)
+
+
+@triton.jit
+def _gains(q_gain, k_gain, column, inside, is_query):
+    q, k = tl.load(q_gain + column, inside, 0), tl.load(k_gain + column, inside, 0)
+    return tl.where(is_query, q, k).to(tl.float32)

@@ -37,7 +37,7 @@ SEED, TOP_K, PENALISED, BIASES = map(
 )
 FLOATS, INTS = tl.constexpr(6), tl.constexpr(4)
 
-# A tile's summary: its best score (NaN after a bad logit), then, relative to that, its noisy best
+# A tile's summary: its best score (INF after a bad logit), then, relative to that, its noisy best
 # and its tempered mass, and the winning token's bits.
 BEST, NOISY, MASS, WINNER, SUMMARY = map(tl.constexpr, range(5))
 
@@ -73,7 +73,7 @@ def sample(
         VOCAB=vocab, TILE=tile, num_warps=8,
     )  # fmt: skip
     launch(
-        _choose, (nodes,), *shared, tokens,
+        _draw, (nodes,), *shared, tokens,
         VOCAB=vocab, TILE=tile, TILES=next_power_of_2(tiles), num_warps=8,
     )  # fmt: skip
     return tokens
@@ -158,7 +158,8 @@ def _summarise(
     penalised, biases = tl.load(ints + PENALISED), tl.load(ints + BIASES)
     temperature, filtered = tl.load(floats + TEMPERATURE), _is_filtered(floats, ints)
     has_mask = tl.load(active + node)
-    is_sound = tl.min((tl.abs(score) < INF).to(tl.int32)) == 1
+    is_finite = tl.abs(score) < INF
+    is_sound, score = tl.min(is_finite.to(tl.int32)) == 1, tl.where(is_finite, score, 0)
 
     if penalised != 0:
         count = tl.load(counts + row * VOCAB + token, inside, 0)
@@ -189,13 +190,13 @@ def _summarise(
         if filtered:
             tl.store(summary + MASS, tl.sum(tl.exp(tempered)))
             tl.store(scores + node * VOCAB + token, score, inside)
-    tl.store(summary + BEST, tl.where(is_sound, best, float("nan")))
+    tl.store(summary + BEST, tl.where(is_sound, best, INF))
     tl.store(summary + NOISY, noisy)
     tl.store(summary + WINNER, (tile * TILE + winner).to(tl.float32, bitcast=True))
 
 
 @triton.jit(do_not_specialize=_PER_STEP)
-def _choose(
+def _draw(
     scores, summaries, rows, contexts, depths, width, floats, ints, chosen,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -211,15 +212,17 @@ def _choose(
     floats, ints = floats + row * FLOATS, ints + row * INTS
     temperature, filtered = tl.load(floats + TEMPERATURE), _is_filtered(floats, ints)
 
-    is_sound, best = tl.min((bests == bests).to(tl.int32)) == 1, tl.max(bests)
-    tempered = (bests - best) / tl.where(temperature > 0, temperature, 1.0)
-    token = tl.sum(tl.where(tile == tl.argmax(tempered + noisy, 0), winners, 0))
-    if filtered & is_sound & (best > -INF):
-        mass = tl.sum(tl.load(summary + MASS, bests > -INF, 0) * tl.exp(tempered))
-        position = tl.load(contexts + tree) + tl.load(depths + node) + 1
-        scores += node * VOCAB
-        token = _filter(token, scores, bests, mass, position, floats, ints, VOCAB, TILE)
-    tl.store(chosen + node, tl.where(is_sound, tl.where(best > -INF, token, NO_TOKEN), FAULT))
+    best = tl.max(bests)
+    token = tl.where(best == INF, FAULT, NO_TOKEN)
+    if tl.abs(best) < INF:
+        tempered = (bests - best) / tl.where(temperature > 0, temperature, 1.0)
+        token = tl.sum(tl.where(tile == tl.argmax(tempered + noisy, 0), winners, 0))
+        if filtered:
+            mass = tl.sum(tl.load(summary + MASS, bests > -INF, 0) * tl.exp(tempered))
+            position = tl.load(contexts + tree) + tl.load(depths + node) + 1
+            own = scores + node * VOCAB
+            token = _filter(token, own, bests, mass, position, floats, ints, VOCAB, TILE)
+    tl.store(chosen + node, token)
 
 
 @triton.jit

@@ -77,26 +77,47 @@ def tile_keys(tile, lanes, context, window_mask, TILE: tl.constexpr):
 
 
 @triton.jit
-def merge(
-    outputs, log_masses, spans, token, tokens, width, head, channel,
-    HEADS: tl.constexpr, CHANNELS: tl.constexpr, AT_ONCE: tl.constexpr,
+def merge_lanes(
+    outputs, log_masses, spans, first_token, tokens, width, head, channel,
+    HEADS: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr, LANES: tl.constexpr,
+    UNROLL: tl.constexpr,
 ):  # fmt: skip
-    """Float32 [token, channel] of one head's attention."""
-    tree = token // width
-    first = tl.load(spans + 2 * tree, token < tokens, 0)
-    count = tl.load(spans + 2 * tree + 1, token < tokens, 0)
-    top = tl.full(token.shape, LOWEST, tl.float32)
-    mass = tl.zeros(token.shape, tl.float32)
-    total = tl.zeros([token.shape[0], channel.shape[0]], tl.float32)
-    for done in range(0, tl.max(count), AT_ONCE):
-        piece = done + tl.arange(0, AT_ONCE)[:, None]
-        row = ((first[None, :] + piece) * width + (token % width)[None, :]) * HEADS + head
-        exists = piece < count[None, :]
-        log_mass = tl.load(log_masses + row, exists, -float("inf"))
-        entry = row.to(tl.int64)[:, :, None] * CHANNELS + channel[None, None, :]
-        output = tl.load(outputs + entry, exists[:, :, None] & (channel < CHANNELS), 0)
-        new_top = tl.maximum(top, tl.max(log_mass, 0))
-        weight, decay = tl.exp2(log_mass - new_top[None, :]), tl.exp2(top - new_top)
-        total = total * decay[:, None] + tl.sum(weight[:, :, None] * output.to(tl.float32), 0)
-        top, mass = new_top, mass * decay + tl.sum(weight, 0)
-    return total / tl.where(mass == 0, 1.0, mass)[:, None]
+    """Deals each token's pieces of one head to several lanes, and merges each lane's.
+
+    Gives [lane, channel] and [lane, 1] for `merge_tokens`. A projection can go between the two,
+    and leave that fewer channels to sum across threads.
+    """
+    EACH: tl.constexpr = LANES // TOKENS
+    lane = tl.arange(0, LANES)[:, None]
+    token = first_token + lane // EACH
+    first = tl.load(spans + 2 * (token // width), token < tokens, 0)
+    count = tl.load(spans + 2 * (token // width) + 1, token < tokens, 0)
+    top, mass = tl.full([LANES, 1], LOWEST, tl.float32), tl.zeros([LANES, 1], tl.float32)
+    total = tl.zeros([LANES, channel.shape[0]], tl.float32)
+    for done in range(0, tl.max(count), UNROLL * EACH):
+        found, new_top = (), top
+        for step in tl.static_range(UNROLL):
+            piece = done + step * EACH + lane % EACH
+            row = ((first + piece) * width + token % width) * HEADS + head
+            entry = outputs + row.to(tl.int64) * CHANNELS + channel[None, :]
+            output = tl.load(entry, (piece < count) & (channel[None, :] < CHANNELS), 0)
+            found += ((output, tl.load(log_masses + row, piece < count, -float("inf"))),)
+            new_top = tl.maximum(new_top, found[step][1])
+        decay = tl.exp2(top - new_top)
+        top, mass, total = new_top, mass * decay, total * decay
+        for step in tl.static_range(UNROLL):
+            weight = tl.exp2(found[step][1] - top)
+            mass, total = mass + weight, total + weight * found[step][0].to(tl.float32)
+    return total * (1 / tl.where(mass == 0, 1.0, mass)), top + tl.log2(mass)
+
+
+@triton.jit
+def merge_tokens(x, log_mass, TOKENS: tl.constexpr):
+    """From [lane, channel] to [token, channel]."""
+    EACH: tl.constexpr = x.shape[0] // TOKENS
+    if EACH > 1:
+        log_mass = log_mass.reshape(TOKENS, EACH, 1)
+        weight = tl.exp2(log_mass - tl.maximum(tl.max(log_mass, 1, keep_dims=True), LOWEST))
+        mass = tl.sum(weight, 1)
+        x = tl.sum(x.reshape(TOKENS, EACH, x.shape[1]) * weight, 1) / tl.where(mass == 0, 1.0, mass)
+    return x

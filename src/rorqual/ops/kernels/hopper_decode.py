@@ -1,0 +1,207 @@
+"""Absorbed MLA for trees on Hopper, in Gluon: `decode._attend` at DeepSeek's sizes.
+
+The products are transposed. A tensor core wants 64 rows on its left, and so the keys go there,
+and as few as 16 heads on its right. Four warps only copy, since even an asynchronous copy holds
+up the warp that asks for it.
+"""
+
+import triton.language as tl
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    async_copy,
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.language.extra.cuda.libdevice import fast_log2f
+
+from rorqual.ops.batch import Batch, Trees
+from rorqual.ops.kernels.decode import PER_STEP, Heads
+from rorqual.ops.kernels.launch import launch, platform, start_next, wait_for_inputs
+from rorqual.ops.kernels.split_kv import LOG2_E, LOWEST, Pieces, find_run, record_span, tile_keys
+
+TILE, RANK, ROTARY = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
+SLOT = RANK + ROTARY
+QUERIES = gl.constexpr(2)  # their barriers come after those of the keys' two stages
+
+
+def attend_trees(q: Tensor, heads: Heads, cache: Tensor, batch: Batch, trees: Trees) -> Pieces:
+    """`q` is contiguous."""
+    count, width = trees.masks.shape
+    rows = width * heads.count
+    # With few trees, small blocks reach more processors.
+    few = trees is batch.trees and next_power_of_2(count) * rows <= 64
+    block = 16 if few else max(16, min(64, next_power_of_2(rows)))
+    programs = max(1, platform().processors // cdiv(rows, block))
+    pieces = Pieces.empty(trees, programs, heads.count, heads.dim, cache)
+    warps = 4 if block == 16 else 8
+    launch(
+        _attend_hopper, (cdiv(rows, block), programs),
+        q, cache, batch.page_table, batch.page_table.stride(0),
+        trees.rows, trees.context, trees.masks, count, width, trees.window, *pieces,
+        heads.softmax_scale * LOG2_E,
+        HEADS=heads.count, PAGE=batch.page_size, ROWS=block, num_warps=warps, maxnreg=168,
+    )  # fmt: skip
+    return pieces
+
+
+@gluon.jit(do_not_specialize=PER_STEP)
+def _attend_hopper(
+    q, cache, page_table, table_stride, rows, contexts, masks, trees, width, window,
+    outputs, log_masses, spans, scale,
+    HEADS: gl.constexpr, PAGE: gl.constexpr, ROWS: gl.constexpr, PDL: gl.constexpr,
+):  # fmt: skip
+    start_next(PDL)
+    each = gl.arange(0, 128, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    tree, start, run = find_run(contexts, trees, window, each, TILE)
+    if tree >= trees:
+        return
+    SHARED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
+    dtype: gl.constexpr = q.dtype.element_ty
+    latents = gl.allocate_shared_memory(dtype, [2, TILE, RANK], SHARED)
+    rotaries = gl.allocate_shared_memory(dtype, [2, TILE, ROTARY], SHARED)
+    plain = gl.allocate_shared_memory(dtype, [ROWS, RANK], SHARED)
+    rotated = gl.allocate_shared_memory(dtype, [ROWS, ROTARY], SHARED)
+    loaded = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
+    for buffer in gl.static_range(3):
+        mbarrier.init(loaded.index(buffer), 128)
+        mbarrier.init(freed.index(buffer), 1)
+    buffers = (latents, rotaries, plain, rotated, loaded, freed)
+    work = (tree, start, run, trees, width, contexts, masks)
+    gl.warp_specialize(
+        [
+            (_compute, (buffers, work, outputs, log_masses, scale, HEADS)),
+            (
+                _load,
+                (buffers, work, q, cache, page_table, table_stride, rows, spans, HEADS, PAGE, PDL),
+            ),
+        ],
+        [4],
+        [64],
+    )
+
+
+@gluon.jit
+def _load(
+    buffers, work, q, cache, page_table, table_stride, rows, spans,
+    HEADS: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
+):  # fmt: skip
+    """Only the window and the queries can still be in the making, so the rest is read early."""
+    latents, rotaries, plain, rotated, loaded, freed = buffers
+    tree, start, run, trees, width, contexts, masks = work
+    COPY: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+    row = gl.program_id(0) * plain.shape[0] + gl.arange(0, plain.shape[0], COPY)[:, None]
+    lanes = gl.arange(0, TILE, COPY)[:, None]
+    node = gl.arange(0, 64, gl.BlockedLayout([2], [32], [4], [0]))
+    begin, step, piece = gl.program_id(1) * run, 0, 0
+    while (tree < trees) & (start < begin + run):
+        context = gl.load(contexts + tree)
+        pages = page_table + gl.load(rows + tree).to(gl.int64) * table_stride
+        seen = gl.reduce_or(gl.load(masks + tree * width + node, node < width, 0), 0)
+        first, last, tiles = _bounds(context, start, run)
+        index, wanted = tile_keys(first, lanes, context, seen, TILE)
+        page = gl.load(pages + index // PAGE, wanted, 0)
+        for tile in range(first, last):
+            index, wanted = tile_keys(tile, lanes, context, seen, TILE)
+            source, stage = cache + (page * PAGE + index % PAGE).to(gl.int64) * SLOT, step % 2
+            # A tile ahead: after the copy, this load would queue behind all of it.
+            ahead, needed = tile_keys(tile + 1, lanes, context, seen, TILE)
+            page = gl.load(pages + ahead // PAGE, needed, 0)
+            if tile == tiles - 1:
+                wait_for_inputs(PDL)
+            mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
+            _copy(latents.index(stage), rotaries.index(stage), source, wanted, loaded.index(stage))
+            step += 1
+            if tile == first:
+                queries = q + ((tree * width).to(gl.int64) * HEADS + row) * SLOT
+                mbarrier.wait(freed.index(QUERIES), (piece & 1) ^ 1)
+                wait_for_inputs(PDL)
+                _copy(plain, rotated, queries, row < width * HEADS, loaded.index(QUERIES))
+        record_span(spans, tree, start, tiles, run)
+        tree, start, piece = tree + 1, start + tiles, piece + 1
+
+
+@gluon.jit
+def _copy(latent, rotary, source, wanted, loaded):
+    """Starts copying rows of 512 + 64 channels. Those not wanted become zeros."""
+    CHANNELS: gl.constexpr = gl.SliceLayout(0, source.type.layout)
+    channel, turn = gl.arange(0, RANK, CHANNELS), RANK + gl.arange(0, ROTARY, CHANNELS)
+    async_copy.async_copy_global_to_shared(latent, source + channel[None, :], wanted)
+    async_copy.async_copy_global_to_shared(rotary, source + turn[None, :], wanted)
+    async_copy.mbarrier_arrive(loaded, increment_count=False)
+
+
+@gluon.jit
+def _bounds(context, start, run):
+    """Which of a tree's tiles this program takes, and how many there are."""
+    first, tiles = gl.program_id(1) * run - start, gl.cdiv(context, TILE) + 1
+    return gl.maximum(first, 0), gl.minimum(first + run, tiles), tiles
+
+
+@gluon.jit
+def _compute(buffers, work, outputs, log_masses, scale, HEADS: gl.constexpr):
+    latents, rotaries, plain, rotated, loaded, freed = buffers
+    tree, start, run, trees, width, contexts, masks = work
+    WARPS: gl.constexpr = gl.num_warps()
+    ROWS: gl.constexpr = plain.shape[0]
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [4, WARPS // 4], [16, ROWS * 4 // WARPS, 16]
+    )
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, ROWS, 16])
+    WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, WARPS // 4], [1, 0])
+    weights = gl.allocate_shared_memory(
+        plain.dtype, [TILE, ROWS], gl.NVMMASharedLayout(2 * ROWS, 16)
+    )
+    row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, SCORES))
+    lanes = gl.arange(0, TILE, gl.SliceLayout(1, SCORES))[:, None]
+    begin, step, piece = gl.program_id(1) * run, 0, 0
+    while (tree < trees) & (start < begin + run):
+        context = gl.load(contexts + tree)
+        mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)
+        first, last, tiles = _bounds(context, start, run)
+        top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, SCORES))
+        masses = gl.zeros([TILE, ROWS], gl.float32, SCORES)
+        total = gl.zeros([RANK, ROWS], gl.float32, TOTAL)
+        mbarrier.wait(loaded.index(QUERIES), piece & 1)
+        for tile in range(first, last):
+            latent, rotary = latents.index(step % 2), rotaries.index(step % 2)
+            mbarrier.wait(loaded.index(step % 2), step // 2 & 1)
+            fence_async_shared()
+            score = gl.zeros_like(masses)
+            score = warpgroup_mma(
+                latent, plain.permute((1, 0)), score, use_acc=False, is_async=True
+            )
+            score = warpgroup_mma(rotary, rotated.permute((1, 0)), score, is_async=True)
+            score = warpgroup_mma_wait(0, (score,)) * scale
+            if tile >= context // TILE:
+                _, visible = tile_keys(tile, lanes, context, mask[None, :], TILE)
+                score = gl.where(visible, score, -float("inf"))
+            new_top = gl.maximum(top, gl.max(score, 0))
+            weight, decay = gl.exp2(score - new_top[None, :]), gl.exp2(top - new_top)
+            top, masses = new_top, masses * decay[None, :] + weight
+            weights.store(weight.to(plain.dtype))
+            total *= gl.convert_layout(decay, gl.SliceLayout(0, TOTAL))[None, :]
+            fence_async_shared()
+            tl.debug_barrier()
+            total = warpgroup_mma(latent.permute((1, 0)), weights, total)
+            mbarrier.arrive(freed.index(step % 2))
+            step += 1
+
+        # The queries' buffer turns the result the right way up.
+        mass = gl.sum(masses, 0)
+        inverse = 1 / gl.where(mass == 0, 1.0, mass)
+        total *= gl.convert_layout(inverse, gl.SliceLayout(0, TOTAL))[None, :]
+        plain.permute((1, 0)).store(total.to(plain.dtype))
+        output = plain.load(WIDE)
+        mbarrier.arrive(freed.index(QUERIES))
+        offset = (tree + gl.program_id(1)).to(gl.int64) * width * HEADS
+        wide_row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None]
+        channel = gl.arange(0, RANK, gl.SliceLayout(0, WIDE))[None, :]
+        gl.store(outputs + (offset + wide_row) * RANK + channel, output, wide_row < width * HEADS)
+        gl.store(log_masses + offset + row, top + fast_log2f(mass), row < width * HEADS)
+        tree, start, piece = tree + 1, start + tiles, piece + 1

@@ -1,0 +1,58 @@
+"""Attention, sampling and trees compile for every target, and never again once warmed up."""
+
+import pytest
+import torch
+
+from rorqual.bench import kernel_attention
+from rorqual.bench.kernel_case import OURS
+from rorqual.ops.checks.trials import attention_trial
+from rorqual.ops.kernels import launch
+from rorqual.ops.kernels.interface import KernelOps
+from rorqual.ops.platform import Platform
+from tests.kernels.trials import V3, V3_SHARD, dense, inputs_for
+
+QWEN3 = dense("Qwen3", 32, 8, 128)
+MIXED = {"contexts": [5], "chunks": [(9, 1), (0, 200)]}
+
+
+def compiled(target, model, steps):
+    platform = Platform.named(target)
+    inputs = inputs_for(model, torch.device("meta"), torch.bfloat16, platform)
+    with launch.compile_only(platform) as report:
+        for step in steps:
+            attention_trial(inputs, *inputs.batch(**step)).run(KernelOps())
+    return report
+
+
+@pytest.fixture
+def only_counting(monkeypatch):
+    monkeypatch.setattr(launch, "_check", lambda kernel, *_: kernel.__name__)
+
+
+# The doctor's tests compile MLA, the sampler and the trees for every target.
+@pytest.mark.parametrize("target", ["sm80", "gfx942"])
+def test_grouped_attention_compiles_and_fits(target):
+    report = compiled(target, QWEN3, [MIXED])
+    assert len(report) == 5
+    assert [row for row in report if row.error] == []
+
+
+@pytest.mark.parametrize("target", ["sm90", "sm100"])
+@pytest.mark.parametrize("model", [V3_SHARD, V3, QWEN3], ids=["v3-shard", "v3", "qwen3"])
+def test_no_length_or_count_needs_a_kernel_that_warming_up_missed(only_counting, target, model):
+    warm_up = [{"contexts": [0] * trees} for trees in (1, 2, 4, 8, 16, 32)]
+    warm_up += [{"chunks": [(0, 1)]}, {"contexts": [0], "chunks": [(1, 1)]}]
+    traffic = [{"contexts": [100_000] * trees} for trees in (1, 3, 17)]
+    traffic += [
+        {"contexts": [7] * 3, "chunks": [(500, 3), (0, 64), (77, 999)]},
+        {"contexts": [7] * 19, "chunks": [(131_072, 8192), (50_000, 65)]},
+    ]
+    assert compiled(target, model, warm_up + traffic) == compiled(target, model, warm_up)
+
+
+def test_every_benchmark_case_launches(only_counting):
+    with launch.compile_only(Platform.named("sm90")) as report:
+        for case in kernel_attention.cases():
+            if "128x" not in case.name:  # slow to set up, and no different
+                case.prepare()[OURS](0)
+    assert {"_absorb", "_gather", "_summarise"} < set(report)
