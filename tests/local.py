@@ -7,6 +7,7 @@ from rorqual.core.config import Config
 from rorqual.core.deployment import Deployment
 from rorqual.core.request import Finish, Request, Sampling
 from rorqual.parallel.comm import Comm
+from rorqual.runner.buckets import Buckets
 from rorqual.runner.startup import pick_device, start_runner
 from rorqual.scheduler.scheduler import Scheduler
 from rorqual.worker.loop import Loop
@@ -45,6 +46,12 @@ def fixed_tree(shape):
         "speculative_num_draft_tokens": nodes,
         "disable_adaptive_speculation": True,
     }
+
+
+def pad_as_graphs_do(engine):
+    runner = engine.runner
+    runner.buckets = Buckets(engine.deployment.config, runner.capacity, runner.model.cache_shape[1])
+    return engine
 
 
 class LocalEngine:

@@ -1,7 +1,6 @@
 """At DeepSeek-V3's full size, on the meta device, the ranks of a group make the same calls."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from rorqual.ops.kernels import launch
 from rorqual.ops.kernels.interface import KernelOps
 from rorqual.ops.platform import Platform
 from rorqual.parallel.comm import Comm, Group
+from rorqual.runner.buckets import Buckets
 from rorqual.runner.memory import capacity_for
 from rorqual.runner.runner import Runner
 from tests.data import SHAPES
@@ -38,7 +38,7 @@ class Recorder(Group):
 
 
 def steps(deployment):
-    """Plans in which only the last attention group has work, and each one's graph bucket."""
+    """Plans in which only the last attention group has work."""
 
     def plan(shape, trees, chunks=(), admitted=()):
         def group(trees, chunks=(), admitted=()):
@@ -49,9 +49,12 @@ def steps(deployment):
         return Plan(shape, [*idle, group(trees, chunks, admitted)])
 
     scored = Request(id=0, prompt=[0] * 9, max_tokens=9, logprobs=LogprobQuery(prompt_from=1))
-    yield plan(PLAIN, 0, [Chunk(1, 0, scored.prompt, None, 1)], [Admission(1, scored)]), None
-    yield plan(deployment.tree, 2, [Chunk(3, 0, [0] * 5, 0)]), None
-    yield plan(deployment.tree, 3), 4
+    yield plan(PLAIN, 0, [Chunk(1, 0, scored.prompt, None, 1)], [Admission(1, scored)])
+    yield plan(deployment.tree, 2, [Chunk(3, 0, [0] * 5, 0)])
+    yield plan(deployment.tree, 2, [Chunk(3, 5, [0] * 5, 0)])
+    yield plan(PLAIN, 5)
+    yield plan(PLAIN, 5)
+    yield plan(deployment.tree, 5)
 
 
 def calls_of(deployment, index):
@@ -62,9 +65,9 @@ def calls_of(deployment, index):
     with launch.compile_only(platform):
         model = build_model(deployment, comm, KernelOps(), platform, META)
         runner = Runner(deployment, model, capacity_for(deployment, 8192))
-        for plan, bucket in steps(deployment):
-            # Pads as a graph does, and runs what the graph would have captured.
-            runner.graphs = SimpleNamespace(bucket_for=lambda _, b=bucket: b, get=lambda *_: None)
+        padded = Buckets(deployment.config, runner.capacity, model.cache_shape[1])
+        for number, plan in enumerate(steps(deployment)):
+            runner.buckets = padded if number % 2 else None  # runs what a graph would capture
             runner.step(plan)
     return calls
 
@@ -103,6 +106,6 @@ def test_all_ranks_make_the_same_collectives(options, monkeypatch):
         assert beyond_the_group(ours) == beyond_the_group(calls[0])
         methods = Counter(method for name, method, *_ in ours if name in ("world", "across"))
         if layout.attention_groups > 1:  # every pass gathers and sums once in each layer
-            passes = 3 * LAYERS + 2 * deployment.tree.steps
+            passes = 6 * LAYERS + 3 * deployment.tree.steps
             assert methods.total() == 2 * passes
     assert len(calls[0]) > 3 * 2 * LAYERS

@@ -4,7 +4,7 @@ import pytest
 
 from rorqual.core.request import LogprobQuery
 from tests.data import GOLDEN
-from tests.local import LocalEngine, fixed_tree
+from tests.local import LocalEngine, fixed_tree, pad_as_graphs_do
 
 ROWS = list(GOLDEN.values())
 
@@ -41,6 +41,14 @@ def test_batched_and_then_cached():
 
 def test_chunked():
     check(LocalEngine(chunked_prefill_size=61, page_size=1, **fixed_tree(None)), ROWS)
+
+
+def test_chunks_and_trees_padded_as_in_graphs():
+    engine = LocalEngine(chunked_prefill_size=40, max_running_requests=3, **fixed_tree("2/2/4"))
+    check(
+        pad_as_graphs_do(engine),
+        [GOLDEN[name] for name in ("chat-0", "math-0", "code-0", "code-1")],
+    )
 
 
 @pytest.mark.parametrize("shape, cache", [(None, True), ("2/4/4", False)])
@@ -80,10 +88,12 @@ def test_one_prompt_twice(cache, chunk):
     assert (first.cached_tokens, bool(second.cached_tokens)) == (0, cache)
 
 
-@pytest.mark.parametrize("chunk, start", [(2048, 1), (7, 1), (7, 30)])
-def test_prompt_logprobs(chunk, start, monkeypatch):
+@pytest.mark.parametrize("chunk, start, padded", [(2048, 1, True), (7, 1, False), (7, 30, False)])
+def test_prompt_logprobs(chunk, start, padded, monkeypatch):
     monkeypatch.setattr("rorqual.runner.logprobs.LOGITS_AT_ONCE", 5 * 1664)
     engine, row = LocalEngine(chunked_prefill_size=chunk, page_size=4), GOLDEN["code-0"]
+    if padded:
+        pad_as_graphs_do(engine)
     tokens = row["prompt_token_ids"] + row["output_token_ids"]
     engine.generate(tokens, 0)  # the cache must not hide the tokens to be scored
     query = LogprobQuery(top=2, token_ids=(tokens[-1], 5), prompt_from=start)

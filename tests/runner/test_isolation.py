@@ -5,9 +5,8 @@ import pytest
 import torch
 
 from rorqual.core.request import Guide
-from rorqual.runner.inputs import Stager
 from tests.data import GOLDEN
-from tests.local import LocalEngine, fixed_tree
+from tests.local import LocalEngine, fixed_tree, pad_as_graphs_do
 
 ROWS = [GOLDEN[name] for name in ("math-0", "chat-0", "code-0")]
 EXPECTED = [row["output_token_ids"][:14] for row in ROWS]
@@ -19,15 +18,15 @@ def run(engine, **options):
 
 @pytest.mark.parametrize("shape", [None, "2/4/4"])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_padding_and_free_pages_full_of_nan_change_nothing(shape, dtype, monkeypatch):
+def test_padding_and_free_pages_full_of_nan_change_nothing(shape, dtype):
     engine = LocalEngine(max_total_tokens=1024, dtype=dtype, **fixed_tree(shape))
     unpadded = [reply.tokens for reply in run(engine)]
     assert unpadded[:2] == EXPECTED[:2]
     engine.scheduler.flush_cache()
     engine.runner.state.cache.fill_(torch.nan)
-    stage = Stager.stage
-    monkeypatch.setattr(Stager, "stage", lambda self, plan, bucket: stage(self, plan, 4))
-    assert [reply.tokens for reply in run(engine)] == unpadded
+    pad_as_graphs_do(engine)
+    exact = 3 if dtype == "float32" else 2  # the last has near ties
+    assert [reply.tokens for reply in run(engine)][:exact] == unpadded[:exact]
 
 
 @pytest.mark.parametrize("shape", [None, "3/1/4"])

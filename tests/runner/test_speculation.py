@@ -9,7 +9,7 @@ from rorqual.core.request import LogprobQuery
 from rorqual.core.tree import PLAIN
 from rorqual.ops.interface import Ops
 from tests.data import GOLDEN, POCKET_NEXTN, rows
-from tests.local import LocalEngine, fixed_tree
+from tests.local import LocalEngine, fixed_tree, pad_as_graphs_do
 
 CODE = [row["prompt_token_ids"] for name, row in GOLDEN.items() if name.startswith("code")]
 OPTIONS = [
@@ -95,6 +95,26 @@ def test_draft_logprobs_cold_and_chunked(chunk):
     for row in WITH_DRAFTS:
         if len(row["prompt_token_ids"]) < 50 * chunk:
             check_drafts(engine, row)
+
+
+def test_draft_logprobs_when_padded_as_in_graphs():
+    check_drafts(pad_as_graphs_do(spied_engine(chunked_prefill_size=32)), GOLDEN["code-0"])
+
+
+def test_pages_cached_by_steps_without_drafts_serve_later_drafts():
+    engine, row = spied_engine(page_size=4), GOLDEN["code-0"]
+    policy, seen = engine.scheduler._policy, engine.runner.model.ops.seen
+    longer = row["prompt_token_ids"] + row["output_token_ids"][:40]
+    engine.generate(longer, 2)
+    cold = seen[len(longer), 1]
+
+    engine.scheduler.flush_cache()
+    engine.runner.state.cache.fill_(torch.nan)
+    policy.choose = lambda batch: PLAIN
+    engine.generate(row["prompt_token_ids"], 40)
+    del policy.choose
+    assert engine.generate(longer, 2).cached_tokens == (len(longer) - 1) // 4 * 4
+    torch.testing.assert_close(seen[len(longer), 1], cold, atol=0.002, rtol=0)
 
 
 def test_draft_logprobs_after_a_cached_prompt_that_diverges_at_a_page_edge():

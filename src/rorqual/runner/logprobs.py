@@ -1,6 +1,7 @@
 """Logprobs of emitted and prompt tokens, from hidden states, for the requests that ask."""
 
 from collections import defaultdict
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -89,7 +90,8 @@ def score_prompts(
     wanted = []
     if prefill := step.inputs.prefill:
         segments, indexes = list[int](), list[int]()
-        for index, (chunk, offset) in enumerate(zip(plan.chunks, prefill.chunks.offsets)):
+        offsets = accumulate((len(chunk.tokens) for chunk in plan.chunks), initial=0)
+        for index, (chunk, offset) in enumerate(zip(plan.chunks, offsets)):
             if chunk.score_from is not None:
                 # The state at one token scores the next, which for the prompt's last is not known.
                 first = max(chunk.score_from - 1 - chunk.start, 0)

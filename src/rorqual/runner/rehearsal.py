@@ -17,7 +17,7 @@ from rorqual.models.loading import META, build_model
 from rorqual.ops.interface import Ops
 from rorqual.ops.platform import Platform
 from rorqual.parallel.comm import Comm
-from rorqual.runner.graphs import buckets_up_to
+from rorqual.runner.buckets import Buckets, uses_graphs
 from rorqual.runner.memory import capacity_for
 from rorqual.runner.runner import Runner
 
@@ -37,23 +37,18 @@ class Rehearsal:
         self._deployment, self._capacity = deployment, capacity
         self._longest = min(capacity.step_tokens, capacity.max_length - 1)
 
-    def decodes(self, largest: int | None = None) -> Iterator[Plan]:
-        """The largest come first, so that the rest reuse their memory."""
-        for trees in reversed(buckets_up_to(largest or self._capacity.rows)):
-            for shape in reversed(self._deployment.tree_shapes):
-                yield self._plan(shape, trees, [])
+    def eager(self) -> Iterator[Plan]:
+        """Steps to run without padding."""
+        yield from self.worst_case()
+        yield from self._prefills()
+        for trees in _powers_of_two(self._capacity.rows):
+            yield from (self._plan(shape, trees, []) for shape in self._deployment.tree_shapes)
 
-    def prefills(self) -> Iterator[Plan]:
-        """Kernels are chosen by the power of two that a count rounds up to."""
-        for power in range((self._capacity.step_tokens - 1).bit_length() + 1):
-            tokens = min(1 << power, self._capacity.step_tokens)
-            yield self._plan(PLAIN, 0, self._chunks(tokens, prefix=0))
-            yield self._plan(self._deployment.tree, 1, self._chunks(tokens, prefix=tokens))
-        for power in range(
-            1, (min(self._capacity.rows, self._capacity.step_tokens) - 1).bit_length() + 1
-        ):
-            rows = range(1, min(1 << power, self._capacity.rows, self._capacity.step_tokens) + 1)
-            yield self._plan(PLAIN, 0, [Chunk(row, 0, [0], None) for row in rows])
+    def padded(self, buckets: Buckets) -> Iterator[Plan]:
+        """A step for each graph. The largest come first, so that the rest reuse their memory."""
+        for trees, tokens in sorted(buckets.all, key=sum, reverse=True):
+            for shape in reversed(self._deployment.tree_shapes if trees else [PLAIN]):
+                yield self._plan(shape, trees, self._chunks(tokens, prefix=0))
 
     def worst_case(self) -> Iterator[Plan]:
         """Attention works through a fixed workspace, so a longer prefix takes no more memory."""
@@ -67,6 +62,13 @@ class Rehearsal:
         for shape in self._deployment.tree_shapes:
             yield self._plan(shape, 1, [])
         yield self._plan(PLAIN, 0, [Chunk(1, 0, [0], None)], released=[1])
+
+    def _prefills(self) -> Iterator[Plan]:
+        for tokens in _powers_of_two(self._capacity.step_tokens):
+            yield self._plan(PLAIN, 0, self._chunks(tokens, prefix=0))
+            yield self._plan(self._deployment.tree, 1, self._chunks(tokens, prefix=tokens))
+        for rows in _powers_of_two(min(self._capacity.rows, self._capacity.step_tokens))[1:]:
+            yield self._plan(PLAIN, 0, [Chunk(row + 1, 0, [0], None) for row in range(rows)])
 
     def _chunks(self, tokens: int, prefix: int) -> list[Chunk]:
         """Unfinished prefills, which leave their row as it was."""
@@ -106,6 +108,15 @@ def rehearse(
     capacity = capacity_for(deployment, tokens)
     runner = Runner(deployment, build_model(deployment, comm, ops, platform, META), capacity)
     rehearsal = Rehearsal(deployment, capacity)
-    for plan in (*rehearsal.worst_case(), *rehearsal.prefills(), *rehearsal.decodes()):
+    for plan in rehearsal.eager():
         runner.step(plan)
+    if uses_graphs(deployment.config):
+        runner.buckets = Buckets(deployment.config, capacity, runner.model.cache_shape[1])
+        for plan in rehearsal.padded(runner.buckets):
+            runner.step(plan)
     return runner
+
+
+def _powers_of_two(largest: int) -> list[int]:
+    """Kernels are chosen by the power of two that a count rounds up to."""
+    return [min(1 << power, largest) for power in range((largest - 1).bit_length() + 1)]

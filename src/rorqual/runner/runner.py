@@ -12,6 +12,8 @@ from rorqual.core.plan import NO_TOKEN, Admission, Capacity, GroupPlan, Plan, St
 from rorqual.core.request import LogprobQuery
 from rorqual.models.transformer import Model
 from rorqual.ops.batch import upload
+from rorqual.runner.backlog import MOST_TOKENS, Backlog
+from rorqual.runner.buckets import Buckets
 from rorqual.runner.graphs import Graphs
 from rorqual.runner.guides import Guided, Guides
 from rorqual.runner.inputs import Stager
@@ -41,7 +43,7 @@ class _Launched:
         if trees:
             tokens[:trees] = runs[0][:trees]
         if chunks:
-            tokens[trees:, :1] = runs[-1]
+            tokens[trees:, :1] = runs[-1][:chunks]
         for segment, guided in self.guided.items():
             guided.advance([token for token in tokens[segment].tolist() if token >= 0])
             if guided.error:
@@ -57,7 +59,9 @@ class Runner:
         """Only the rank that decides its attention group's tokens needs `guides`."""
         self.model, self.capacity = model, capacity
         self.state = DeviceState(model, capacity, deployment.tree)
+        self.buckets: Buckets | None = None  # start-up sets these two, on a GPU
         self.graphs: Graphs | None = None
+        self._backlog = Backlog(model, self.state, min(MOST_TOKENS, capacity.step_tokens))
         group = model.comm.rank.group
         self._group = group.index
         self._stager = Stager(capacity, deployment.tree, group.index, group.count, model.device)
@@ -82,8 +86,9 @@ class Runner:
         ours = plan.groups[self._group]
         self._update_rows(ours)
         guided = _by_segment(self._guided, ours, sampling_only=True)
-        bucket = self.graphs.bucket_for(plan) if self.graphs else None
+        bucket = self.buckets.of(plan) if self.buckets else None
         inputs = self._stager.stage(plan, bucket)
+        self._backlog.write_if_due(ours, is_plain=inputs.is_plain)
         captured = self.graphs.get(plan.shape, bucket) if self.graphs else None
         step = captured or Step(self.model, self.state, inputs)
 
@@ -96,6 +101,8 @@ class Runner:
         step.sample()
 
         runs = Readback(*(runs.tokens for runs in (step.tree_runs, step.chunk_runs) if runs))
+        if step.unwritten:
+            self._backlog.add(step.unwritten, ours)
         scores = None
         if queries := _by_segment(self._queries, ours):
             arguments = (self.model, step, ours, queries)
@@ -107,7 +114,7 @@ class Runner:
     @torch.inference_mode()
     def capture(self, plan: Plan) -> None:
         """From now on, steps like `plan` are replayed. One must have run, to load its kernels."""
-        if self.graphs and (bucket := self.graphs.bucket_for(plan)):
+        if self.graphs and self.buckets and (bucket := self.buckets.of(plan)):
             self.graphs.capture(self._stager.stage(plan, bucket), bucket)
 
     def _update_rows(self, plan: GroupPlan) -> None:

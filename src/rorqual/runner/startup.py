@@ -1,7 +1,7 @@
 """From a deployment to a warm runner. Every rank does this at once."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 import psutil
@@ -10,7 +10,7 @@ import torch
 from rorqual.core.config import Config
 from rorqual.core.deployment import Deployment
 from rorqual.core.errors import ConfigError
-from rorqual.core.plan import Capacity, Plan
+from rorqual.core.plan import Plan
 from rorqual.models.loading import META, build_model
 from rorqual.models.transformer import Model
 from rorqual.ops.cpu.interface import CompiledOps
@@ -18,6 +18,7 @@ from rorqual.ops.interface import Ops
 from rorqual.ops.platform import Platform
 from rorqual.parallel.comm import Comm
 from rorqual.runner import memory
+from rorqual.runner.buckets import Buckets, uses_graphs
 from rorqual.runner.graphs import Graphs
 from rorqual.runner.guides import Guides
 from rorqual.runner.layouts import suggesting_a_layout
@@ -95,13 +96,16 @@ def bind_ops(deployment: Deployment, device: torch.device) -> Ops:
 
 def _compile_ahead(deployment: Deployment, comm: Comm, ops: Ops, platform: Platform) -> None:
     """In parallel; the warm-up would compile the same kernels one by one."""
-    from rorqual.ops.kernels.launch import compile_only
+    from rorqual.ops.kernels.launch import compile_only, keep_to_portable_kernels
 
     with compile_only(platform) as kernels:
         rehearse(deployment, Comm.unconnected(comm.rank), ops, platform)
-    for kernel in kernels:
-        if kernel.error:
-            raise ConfigError(f"{kernel.name} cannot run on {platform.name}: {kernel.error}")
+    if failed := next((kernel for kernel in kernels if kernel.error), None):
+        problem = f"{failed.name} cannot run on {platform.name}: {failed.error}"
+        if not platform.tuned:
+            raise ConfigError(problem)
+        log.warning("using the slower, portable kernels, because %s", problem)
+        _compile_ahead(deployment, comm, ops, keep_to_portable_kernels())
 
 
 def _local_ranks(config: Config) -> int:
@@ -126,8 +130,10 @@ def _measure_workspace(deployment: Deployment, model: Model, free: int) -> int:
         runner = Runner(deployment, model, msgspec.structs.replace(capacity, pages=0))
         rehearsal = Rehearsal(deployment, capacity)
         state = torch.cuda.memory_reserved() - before
-        largest_graph = next(rehearsal.decodes(_largest_graph(deployment.config, capacity)))
-        steps = _peak_bytes(runner, [largest_graph]) + _peak_bytes(runner, rehearsal.worst_case())
+        steps = _peak_bytes(runner, rehearsal.worst_case())
+        if uses_graphs(deployment.config):
+            runner.buckets = Buckets(deployment.config, capacity, model.cache_shape[1])
+            steps += _peak_bytes(runner, [next(rehearsal.padded(runner.buckets))])
     except torch.OutOfMemoryError:
         raise memory.DoesNotFit(
             "the weights fit, but the largest step does not: "
@@ -146,26 +152,26 @@ def _peak_bytes(runner: Runner, plans: Iterable[Plan]) -> int:
     return torch.cuda.memory_reserved() - before
 
 
-def _largest_graph(config: Config, capacity: Capacity) -> int:
-    return min(config.cuda_graph_max_bs or capacity.rows, capacity.rows)
-
-
 def _warm_up(deployment: Deployment, runner: Runner, progress: Progress) -> None:
-    config, rehearsal = deployment.config, Rehearsal(deployment, runner.capacity)
-    plans, captured = list(rehearsal.every_option()), list[Plan]()
-    if runner.model.device.type == "cuda":
-        plans += [*rehearsal.worst_case(), *rehearsal.prefills(), *rehearsal.decodes()]
-        if not config.disable_cuda_graph and config.dist_backend != "gloo":
-            largest = _largest_graph(config, runner.capacity)
-            runner.graphs = Graphs(runner.model, runner.state, largest, deployment.tree)
-            captured = list(rehearsal.decodes(largest))
+    model, rehearsal = runner.model, Rehearsal(deployment, runner.capacity)
 
-    total = len(plans) + len(captured)
-    for done, plan in enumerate([*plans, *captured]):
-        progress(f"warming up {done + 1}/{total}")
-        if done >= len(plans):
-            runner.capture(plan)
+    def counting(label: str, plans: list[Plan]) -> Iterator[Plan]:
+        for number, plan in enumerate(plans, 1):
+            progress(f"{label} {number}/{len(plans)}")
+            yield plan
+
+    on_gpu = model.device.type == "cuda"
+    for plan in counting(
+        "warming up", list(rehearsal.eager() if on_gpu else rehearsal.every_option())
+    ):
         _run_alone(runner, plan)
+    if on_gpu and uses_graphs(deployment.config):
+        runner.buckets = Buckets(deployment.config, runner.capacity, model.cache_shape[1])
+        runner.graphs = Graphs(model, runner.state, runner.buckets, deployment.tree)
+        for plan in counting("capturing graphs", list(rehearsal.padded(runner.buckets))):
+            _run_alone(runner, plan)  # loads its kernels
+            runner.capture(plan)
+            _run_alone(runner, plan)  # a graph's first launch is slow
 
 
 def _run_alone(runner: Runner, plan: Plan) -> None:

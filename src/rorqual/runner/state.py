@@ -10,6 +10,7 @@ from rorqual.core.tree import TreeShape
 from rorqual.models.transformer import Model
 from rorqual.ops.batch import upload
 from rorqual.ops.state import RowTable, SamplingTable, TokenMasks
+from rorqual.runner.buckets import MOST_CHUNKS
 
 _FOR_EVER = 2**31 - 1
 _BARRED = -1e30  # finite, so that a grammar with no other way on can still end
@@ -39,7 +40,7 @@ class DeviceState:
             bias_values=zeros(rows, biases, dtype=torch.float32),
             bias_until=zeros(rows, biases),
         )
-        nodes = rows * widest.nodes
+        nodes = rows * widest.nodes + MOST_CHUNKS
         self.masks = TokenMasks(zeros(nodes), zeros(nodes, -(-self._vocab // 32)))
         # MTP's input at each row's last cached token: where its next draft starts.
         self.draft_inputs = zeros(rows, config.hidden_size if model.mtp else 0, dtype=model.dtype)

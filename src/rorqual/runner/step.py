@@ -8,9 +8,10 @@ from torch import Tensor
 from rorqual.core.plan import NO_TOKEN, NULL_ROW
 from rorqual.core.tree import PLAIN
 from rorqual.models.transformer import Model
-from rorqual.ops.batch import Batch, Trees
+from rorqual.ops.batch import NO_SLOT, Batch, Trees
 from rorqual.ops.state import TokenMasks, Tree
 from rorqual.ops.twins.attention import slots_of
+from rorqual.runner.backlog import Unwritten, write_entries
 from rorqual.runner.drafting import draft
 from rorqual.runner.inputs import ChunkInputs, StepInputs
 from rorqual.runner.state import DeviceState
@@ -34,8 +35,9 @@ class Step:
 
     tree: Tree  # after `draft`, or with no drafts after `forward`
     hidden: Tensor  # after `forward`
-    tree_runs: Runs | None = None  # these two after `sample`
+    tree_runs: Runs | None = None  # these three after `sample`
     chunk_runs: Runs | None = None
+    unwritten: Unwritten | None = None
 
     def __init__(
         self, model: Model, state: DeviceState, inputs: StepInputs, hidden: Tensor | None = None
@@ -61,8 +63,9 @@ class Step:
             trees = Trees(rows, context, self.tree.masks, inputs.shape.nodes)
             parts.append((self.tree.tokens.flatten(), positions, slots))
         if prefill := inputs.prefill:
-            chunks = prefill.chunks
+            chunks = prefill.chunks or _as_trees(prefill)
             slots = slots_of(table.page_table, table.page_size, prefill.rows, prefill.positions)
+            slots.masked_fill_(prefill.rows == NULL_ROW, NO_SLOT)
             parts.append((prefill.tokens, prefill.positions, slots))
 
         tokens, positions, slots = (_join(list(part)) for part in zip(*parts))
@@ -97,16 +100,17 @@ class Step:
         if prefill:
             verdict = self._verify(logits, split, prefill.sampling_rows, *self._roots(prefill), 1)
             self.chunk_runs = verdict.runs
-            known = prefill.next_tokens[prefill.ends]
-            at_ends = torch.where(known == NO_TOKEN, verdict.sampled[:, 0], known)
-            next_tokens.append(prefill.next_tokens.index_put((prefill.ends,), at_ends))
+            sampled, known = state.rows.pending[prefill.rows], prefill.next_tokens
+            next_tokens.append(torch.where(known == NO_TOKEN, sampled, known))
             rows.append(prefill.sampling_rows)
             last.append(split + prefill.ends)
 
-        if mtp := self._model.mtp:
+        if self._model.mtp and self.inputs.is_plain:
+            places = torch.stack([*rows, *next_tokens, batch.positions, batch.slots])
+            self.unwritten = Unwritten(self.hidden, places)
+        elif self._model.mtp:
             # On the accepted path a node's sample is its child, so these are the true entries.
-            x = mtp.project(self._model.embed(_join(next_tokens)), self.hidden)
-            mtp.attention.write_cache(x, state.cache[-1], batch)
+            x = write_entries(self._model, state, batch, self.hidden, _join(next_tokens))
             state.draft_inputs[_join(rows)] = x[_join(last)]
         if trees and self.tree_runs and shape.topk > 1:  # a chain is accepted where it lies
             self._ops.compact(
@@ -132,6 +136,11 @@ class Step:
         emitted = rows.new_empty(len(rows), longest)
         path, last = self._ops.accept(state.rows, state.sampling, rows, tree, sampled, emitted)
         return _Verdict(Runs(emitted, path), sampled, last)
+
+
+def _as_trees(prefill: ChunkInputs) -> Trees:
+    itself = prefill.rows.new_ones(len(prefill.rows), 1, dtype=torch.int64)
+    return Trees(prefill.rows, prefill.positions, itself, window=1)
 
 
 def _join(parts: list[Tensor]) -> Tensor:

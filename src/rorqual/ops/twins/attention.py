@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from rorqual.ops import fp8
-from rorqual.ops.batch import NO_SLOT, Activation, Batch, Trees
+from rorqual.ops.batch import NO_SLOT, Activation, Batch, Chunks, Trees
 from rorqual.ops.twins.linear import rms_norm
 from rorqual.ops.weights import GroupedAttention, LatentAttention, Linear
 
@@ -40,16 +40,13 @@ def latent_attention(
     up = fp8.dequantise(layer.kv_up)
     outputs = []
 
-    if batch.trees:  # absorbed: the queries move into the latent space, and the result out of it
-        key_up, value_up = up.unflatten(0, (heads, -1)).tensor_split([nope], 1)
-        count = batch.tree_tokens
-        absorbed = torch.einsum("thd,hdr->thr", q_nope[:count], key_up)
-        queries = torch.cat([absorbed, q_rope[:count]], -1)
-        mixed = [
-            _attend(queries[tokens], seen[:, :, None], seen[:, :, None, :rank], visible, layer)
-            for tokens, seen, visible in _tree_views(cache, batch, batch.trees)
-        ]
-        outputs.append(torch.einsum("thr,hdr->thd", torch.cat(mixed), value_up))
+    # Absorbed: the queries move into the latent space, and the result out of it.
+    key_up, value_up = up.unflatten(0, (heads, -1)).tensor_split([nope], 1)
+    for tokens, seen, visible in _tree_views(cache, batch):
+        absorbed = torch.einsum("thd,hdr->thr", q_nope[tokens], key_up)
+        queries = torch.cat([absorbed, q_rope[tokens]], -1)
+        mixed = _attend(queries, seen[:, :, None], seen[:, :, None, :rank], visible, layer)
+        outputs.append(torch.einsum("thr,hdr->thd", mixed, value_up))
 
     queries = torch.cat([q_nope, q_rope], -1)
     for tokens, seen in _chunk_views(cache, batch):  # expanded: each head gets keys and values
@@ -75,10 +72,9 @@ def grouped_attention(
 
     entry = (2, layer.kv_heads, layer.head_dim)
     outputs = []
-    if batch.trees:
-        for tokens, seen, visible in _tree_views(cache, batch, batch.trees):
-            keys, values = seen.unflatten(-1, entry).unbind(2)
-            outputs.append(_attend(q[tokens], keys, values, visible, layer))
+    for tokens, seen, visible in _tree_views(cache, batch):
+        keys, values = seen.unflatten(-1, entry).unbind(2)
+        outputs.append(_attend(q[tokens], keys, values, visible, layer))
     for tokens, seen in _chunk_views(cache, batch):
         keys, values = seen.unflatten(-1, entry).unbind(1)
         outputs += _attend_causally(q[tokens], keys, values, layer)
@@ -113,23 +109,23 @@ def _write(cache: Tensor, slots: Tensor, entries: Tensor) -> None:
     cache[slots[written]] = entries[written]
 
 
-def _tree_views(
-    cache: Tensor, batch: Batch, trees: Trees
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _tree_views(cache: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For a few trees at a time: their tokens, their rows' cache entries, and who sees which."""
-    contexts, width = trees.context.tolist(), trees.masks.shape[1]
-    stride = max(1, _GATHERED_AT_ONCE // ((max(contexts) + trees.window) * cache.shape[1]))
-    for first in range(0, len(contexts), stride):
-        part = slice(first, first + stride)
-        slots, visible = tree_slots(batch, trees, part, max(contexts[part]) + trees.window)
-        tokens = slice(first * width, (first + len(slots)) * width)
-        yield tokens, F.embedding(slots, cache).float(), visible
+    done = 0
+    for trees in (part for part in (batch.trees, batch.chunks) if isinstance(part, Trees)):
+        contexts, width = trees.context.tolist(), trees.masks.shape[1]
+        stride = max(1, _GATHERED_AT_ONCE // ((max(contexts) + trees.window) * cache.shape[1]))
+        for first in range(0, len(contexts), stride):
+            part = slice(first, first + stride)
+            slots, visible = tree_slots(batch, trees, part, max(contexts[part]) + trees.window)
+            tokens = slice(done, done := done + len(slots) * width)
+            yield tokens, F.embedding(slots, cache).float(), visible
 
 
 def _chunk_views(cache: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
     """For each chunk: its tokens, and its row's cache entries up to its end."""
     first = batch.tree_tokens
-    for row, start, length in batch.chunks.spans if batch.chunks else ():
+    for row, start, length in batch.chunks.spans if isinstance(batch.chunks, Chunks) else ():
         indexes = torch.arange(start + length, device=cache.device)
         slots = slots_of(batch.page_table, batch.page_size, indexes.new_tensor(row), indexes)
         yield slice(first, first + length), F.embedding(slots, cache).float()
