@@ -1,8 +1,8 @@
 """Absorbed MLA for trees on Hopper, in Gluon: `decode._attend` at DeepSeek's sizes.
 
-The products are transposed. A tensor core wants 64 rows on its left, and so the keys go there,
-and as few as 16 heads on its right. Four warps only copy, since even an asynchronous copy holds
-up the warp that asks for it.
+Four warps only copy, since even an asynchronous copy holds up the warp that asks for it. A tensor
+core wants 64 rows on its left. With 64 rows of queries they go there, and two groups of warps
+split the value's channels. With 16, the keys go there, and one group does everything.
 """
 
 import triton.language as tl
@@ -35,16 +35,15 @@ def attend_trees(q: Tensor, heads: Heads, cache: Tensor, batch: Batch, trees: Tr
     rows = width * heads.count
     # With few trees, small blocks reach more processors.
     few = trees is batch.trees and next_power_of_2(count) * rows <= 64
-    block = 16 if few else max(16, min(64, next_power_of_2(rows)))
+    block = 16 if few or rows <= 16 else 64
     programs = max(1, platform().processors // cdiv(rows, block))
     pieces = Pieces.empty(trees, programs, heads.count, heads.dim, cache)
-    warps = 4 if block == 16 else 8
     launch(
         _attend_hopper, (cdiv(rows, block), programs),
         q, cache, batch.page_table, batch.page_table.stride(0),
         trees.rows, trees.context, trees.masks, count, width, trees.window, *pieces,
         heads.softmax_scale * LOG2_E,
-        HEADS=heads.count, PAGE=batch.page_size, ROWS=block, num_warps=warps, maxnreg=168,
+        HEADS=heads.count, PAGE=batch.page_size, ROWS=block, num_warps=4, maxnreg=168,
     )  # fmt: skip
     return pieces
 
@@ -56,7 +55,7 @@ def _attend_hopper(
     HEADS: gl.constexpr, PAGE: gl.constexpr, ROWS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     start_next(PDL)
-    each = gl.arange(0, 128, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+    each = gl.arange(0, 128, gl.BlockedLayout([4], [32], [4], [0]))
     tree, start, run = find_run(contexts, trees, window, each, TILE)
     if tree >= trees:
         return
@@ -66,34 +65,48 @@ def _attend_hopper(
     rotaries = gl.allocate_shared_memory(dtype, [2, TILE, ROTARY], SHARED)
     plain = gl.allocate_shared_memory(dtype, [ROWS, RANK], SHARED)
     rotated = gl.allocate_shared_memory(dtype, [ROWS, ROTARY], SHARED)
+    weights = gl.allocate_shared_memory(dtype, [TILE, ROWS], gl.NVMMASharedLayout(2 * ROWS, 16))
     loaded = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
     for buffer in gl.static_range(3):
         mbarrier.init(loaded.index(buffer), 128)
-        mbarrier.init(freed.index(buffer), 1)
+        mbarrier.init(freed.index(buffer), 1 if ROWS == 16 else 2)
     buffers = (latents, rotaries, plain, rotated, loaded, freed)
     work = (tree, start, run, trees, width, contexts, masks)
-    gl.warp_specialize(
-        [
-            (_compute, (buffers, work, outputs, log_masses, scale, HEADS)),
-            (
-                _load,
-                (buffers, work, q, cache, page_table, table_stride, rows, spans, HEADS, PAGE, PDL),
-            ),
-        ],
-        [4],
-        [56],
-    )
+    sources = (q, cache, page_table, table_stride, rows, spans)
+    if ROWS == 16:
+        gl.warp_specialize(
+            [
+                (_compute_narrow, (buffers, weights, work, outputs, log_masses, scale, HEADS)),
+                (_load, (buffers, work, sources, HEADS, PAGE, PDL)),
+            ],
+            [4],
+            [64],
+        )
+    else:
+        decays = gl.allocate_shared_memory(
+            gl.float32, [ROWS], gl.SwizzledSharedLayout(1, 1, 1, [0])
+        )
+        scored = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+        mbarrier.init(scored, 1)
+        softmax = (weights, decays, scored)
+        gl.warp_specialize(
+            [
+                (_compute_wide, (buffers, softmax, work, outputs, log_masses, scale, HEADS, 0)),
+                (_compute_wide, (buffers, softmax, work, outputs, log_masses, scale, HEADS, 1)),
+                (_load, (buffers, work, sources, HEADS, PAGE, PDL)),
+            ],
+            [4, 4],
+            [192, 64],
+        )
 
 
 @gluon.jit
-def _load(
-    buffers, work, q, cache, page_table, table_stride, rows, spans,
-    HEADS: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr,
-):  # fmt: skip
+def _load(buffers, work, sources, HEADS: gl.constexpr, PAGE: gl.constexpr, PDL: gl.constexpr):
     """Only the window and the queries can still be in the making, so the rest is read early."""
     latents, rotaries, plain, rotated, loaded, freed = buffers
     tree, start, run, trees, width, contexts, masks = work
+    q, cache, page_table, table_stride, rows, spans = sources
     COPY: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
     row = gl.program_id(0) * plain.shape[0] + gl.arange(0, plain.shape[0], COPY)[:, None]
     lanes = gl.arange(0, TILE, COPY)[:, None]
@@ -144,40 +157,26 @@ def _bounds(context, start, run):
 
 
 @gluon.jit
-def _compute(buffers, work, outputs, log_masses, scale, HEADS: gl.constexpr):
+def _compute_narrow(buffers, weights, work, outputs, log_masses, scale, HEADS: gl.constexpr):
     latents, rotaries, plain, rotated, loaded, freed = buffers
     tree, start, run, trees, width, contexts, masks = work
-    WARPS: gl.constexpr = gl.num_warps()
     ROWS: gl.constexpr = plain.shape[0]
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout(
-        [3, 0], [4, WARPS // 4], [16, ROWS * 4 // WARPS, 16]
-    )
-    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, ROWS, 16])
-    WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, WARPS // 4], [1, 0])
-    weights = gl.allocate_shared_memory(
-        plain.dtype, [TILE, ROWS], gl.NVMMASharedLayout(2 * ROWS, 16)
-    )
-    row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, SCORES))
-    lanes = gl.arange(0, TILE, gl.SliceLayout(1, SCORES))[:, None]
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
+    row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, MMA))
+    lanes = gl.arange(0, TILE, gl.SliceLayout(1, MMA))[:, None]
     begin, step, piece = gl.program_id(1) * run, 0, 0
     while (tree < trees) & (start < begin + run):
         context = gl.load(contexts + tree)
         mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)
         first, last, tiles = _bounds(context, start, run)
-        top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, SCORES))
-        masses = gl.zeros([TILE, ROWS], gl.float32, SCORES)
-        total = gl.zeros([RANK, ROWS], gl.float32, TOTAL)
+        top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
+        masses = gl.zeros([TILE, ROWS], gl.float32, MMA)
+        total = gl.zeros([RANK, ROWS], gl.float32, MMA)
         mbarrier.wait(loaded.index(QUERIES), piece & 1)
         for tile in range(first, last):
             latent, rotary = latents.index(step % 2), rotaries.index(step % 2)
             mbarrier.wait(loaded.index(step % 2), step // 2 & 1)
-            fence_async_shared()
-            score = gl.zeros_like(masses)
-            score = warpgroup_mma(
-                latent, plain.permute((1, 0)), score, use_acc=False, is_async=True
-            )
-            score = warpgroup_mma(rotary, rotated.permute((1, 0)), score, is_async=True)
-            score = warpgroup_mma_wait(0, (score,)) * scale
+            score = _scores(latent, plain, rotary, rotated, MMA) * scale
             if tile >= context // TILE:
                 _, visible = tile_keys(tile, lanes, context, mask[None, :], TILE)
                 score = gl.where(visible, score, -float("inf"))
@@ -185,23 +184,102 @@ def _compute(buffers, work, outputs, log_masses, scale, HEADS: gl.constexpr):
             weight, decay = gl.exp2(score - new_top[None, :]), gl.exp2(top - new_top)
             top, masses = new_top, masses * decay[None, :] + weight
             weights.store(weight.to(plain.dtype))
-            total *= gl.convert_layout(decay, gl.SliceLayout(0, TOTAL))[None, :]
+            total *= decay[None, :]
             fence_async_shared()
             tl.debug_barrier()
             total = warpgroup_mma(latent.permute((1, 0)), weights, total)
             mbarrier.arrive(freed.index(step % 2))
             step += 1
 
-        # The queries' buffer turns the result the right way up.
         mass = gl.sum(masses, 0)
-        inverse = 1 / gl.where(mass == 0, 1.0, mass)
-        total *= gl.convert_layout(inverse, gl.SliceLayout(0, TOTAL))[None, :]
+        total *= (1 / gl.where(mass == 0, 1.0, mass))[None, :]
         plain.permute((1, 0)).store(total.to(plain.dtype))
-        output = plain.load(WIDE)
-        mbarrier.arrive(freed.index(QUERIES))
         offset = (tree + gl.program_id(1)).to(gl.int64) * width * HEADS
-        wide_row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, WIDE))[:, None]
-        channel = gl.arange(0, RANK, gl.SliceLayout(0, WIDE))[None, :]
-        gl.store(outputs + (offset + wide_row) * RANK + channel, output, wide_row < width * HEADS)
+        _write(plain, freed, outputs + offset * RANK, width * HEADS)
         gl.store(log_masses + offset + row, top + fast_log2f(mass), row < width * HEADS)
         tree, start, piece = tree + 1, start + tiles, piece + 1
+
+
+@gluon.jit
+def _compute_wide(
+    buffers, softmax, work, outputs, log_masses, scale, HEADS: gl.constexpr, GROUP: gl.constexpr
+):
+    """Group 0 does the softmax for both, and divides by the mass as part of the last tile's."""
+    latents, rotaries, plain, rotated, loaded, freed = buffers
+    weights, decays, scored = softmax
+    tree, start, run, trees, width, contexts, masks = work
+    ROWS: gl.constexpr = plain.shape[0]
+    HALF: gl.constexpr = RANK // 2
+    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
+    TOTAL: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HALF, 16])
+    row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, SCORES))
+    lanes = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))[None, :]
+    begin, step, piece = gl.program_id(1) * run, 0, 0
+    while (tree < trees) & (start < begin + run):
+        context = gl.load(contexts + tree)
+        first, last, tiles = _bounds(context, start, run)
+        total = gl.zeros([ROWS, HALF], gl.float32, TOTAL)
+        if GROUP == 0:
+            mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)
+            top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
+            mass = gl.zeros_like(top)
+            mbarrier.wait(loaded.index(QUERIES), piece & 1)
+        for tile in range(first, last):
+            latent, rotary = latents.index(step % 2), rotaries.index(step % 2)
+            mbarrier.wait(loaded.index(step % 2), step // 2 & 1)
+            if GROUP == 0:
+                score = _scores(plain, latent, rotated, rotary, SCORES) * scale
+                if tile >= context // TILE:
+                    _, visible = tile_keys(tile, lanes, context, mask[:, None], TILE)
+                    score = gl.where(visible, score, -float("inf"))
+                new_top = gl.maximum(top, gl.max(score, 1))
+                weight, decay = gl.exp2(score - new_top[:, None]), gl.exp2(top - new_top)
+                top, mass = new_top, mass * decay + gl.sum(weight, 1)
+                if tile == last - 1:
+                    inverse = 1 / gl.where(mass == 0, 1.0, mass)
+                    weight, decay = weight * inverse[:, None], decay * inverse
+                # Once the tile before is free, so are its weights.
+                mbarrier.wait(freed.index((step + 1) % 2), ((step + 1) // 2 & 1) ^ 1)
+                weights.store(weight.to(plain.dtype))
+                decays.store(decay)
+                fence_async_shared()
+                tl.debug_barrier()
+                mbarrier.arrive(scored)
+            else:
+                mbarrier.wait(scored, step & 1)
+                fence_async_shared()
+            total *= decays.load(gl.SliceLayout(1, TOTAL))[:, None]
+            total = warpgroup_mma(weights, latent.slice(GROUP * HALF, HALF, 1), total)
+            mbarrier.arrive(freed.index(step % 2))
+            step += 1
+
+        half = plain.slice(GROUP * HALF, HALF, 1)
+        half.store(total.to(plain.dtype))
+        offset = (tree + gl.program_id(1)).to(gl.int64) * width * HEADS
+        _write(half, freed, outputs + offset * RANK + GROUP * HALF, width * HEADS)
+        if GROUP == 0:
+            gl.store(log_masses + offset + row, top + fast_log2f(mass), row < width * HEADS)
+        tree, start, piece = tree + 1, start + tiles, piece + 1
+
+
+@gluon.jit
+def _scores(left, right, left_rotary, right_rotary, MMA: gl.constexpr):
+    COLUMNS: gl.constexpr = right.shape[0]
+    fence_async_shared()
+    score = gl.zeros([64, COLUMNS], gl.float32, MMA)
+    score = warpgroup_mma(left, right.permute((1, 0)), score, use_acc=False, is_async=True)
+    score = warpgroup_mma(left_rotary, right_rotary.permute((1, 0)), score, is_async=True)
+    return warpgroup_mma_wait(0, (score,))
+
+
+@gluon.jit
+def _write(result, freed, target, rows):
+    """`result` lies in the queries' buffer, from which each thread takes 16 adjacent bytes."""
+    WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    output = result.load(WIDE)
+    mbarrier.arrive(freed.index(QUERIES))
+    row = gl.program_id(0) * result.shape[0] + gl.arange(
+        0, result.shape[0], gl.SliceLayout(1, WIDE)
+    )
+    channel = gl.arange(0, result.shape[1], gl.SliceLayout(0, WIDE))
+    gl.store(target + row[:, None] * RANK + channel[None, :], output, row[:, None] < rows)
