@@ -24,10 +24,13 @@ from rorqual.ops.kernels.split_kv import (
 
 
 class Heads(NamedTuple):
-    """Without a rotary part, a slot holds keys and then values. With one, the key is the value."""
+    """How many heads there are of each, and their size.
 
-    count: int
-    kv_count: int
+    Without a rotary part, a slot holds keys and then values. With one, the key is the value.
+    """
+
+    queries: int
+    keys: int
     dim: int
     rotary: int
     softmax_scale: float
@@ -36,17 +39,17 @@ class Heads(NamedTuple):
 def attend_trees(q: Tensor, heads: Heads, cache: Tensor, batch: Batch, trees: Trees) -> Pieces:
     """`q` is [tokens, heads * (dim + rotary)]."""
     count, width = trees.masks.shape
-    rows = width * heads.count // heads.kv_count
+    rows = width * heads.queries // heads.keys
     block, tile, warps, stages = _tiles(rows, heads, cache.element_size())
-    blocks = cdiv(rows, block) * heads.kv_count
+    blocks = cdiv(rows, block) * heads.keys
     programs = cdiv(2 * platform().processors, blocks)
-    pieces = Pieces.empty(trees, programs, heads.count, heads.dim, cache)
+    pieces = Pieces.empty(trees, programs, heads.queries, heads.dim, cache)
     launch(
         _attend, (blocks, programs),
         q, q.stride(0), cache, batch.page_table, batch.page_table.stride(0),
         trees.rows, trees.context, trees.masks, count, width, trees.window, *pieces,
         heads.softmax_scale * LOG2_E,
-        HEADS=heads.count, KV_HEADS=heads.kv_count, DIM=heads.dim, ROTARY=heads.rotary,
+        HEADS=heads.queries, KV_HEADS=heads.keys, DIM=heads.dim, ROTARY=heads.rotary,
         PAGE=batch.page_size, ROWS=block, TILE=tile, num_warps=warps, num_stages=stages,
     )  # fmt: skip
     return pieces

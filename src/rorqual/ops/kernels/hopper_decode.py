@@ -32,18 +32,18 @@ QUERIES = gl.constexpr(2)  # their barriers come after those of the keys' two st
 def attend_trees(q: Tensor, heads: Heads, cache: Tensor, batch: Batch, trees: Trees) -> Pieces:
     """`q` is contiguous."""
     count, width = trees.masks.shape
-    rows = width * heads.count
+    rows = width * heads.queries
     # With few trees, small blocks reach more processors.
     few = trees is batch.trees and next_power_of_2(count) * rows <= 64
     block = 16 if few or rows <= 16 else 64
     programs = max(1, platform().processors // cdiv(rows, block))
-    pieces = Pieces.empty(trees, programs, heads.count, heads.dim, cache)
+    pieces = Pieces.empty(trees, programs, heads.queries, heads.dim, cache)
     launch(
         _attend_hopper, (cdiv(rows, block), programs),
         q, cache, batch.page_table, batch.page_table.stride(0),
         trees.rows, trees.context, trees.masks, count, width, trees.window, *pieces,
         heads.softmax_scale * LOG2_E,
-        HEADS=heads.count, PAGE=batch.page_size, ROWS=block, num_warps=4, maxnreg=168,
+        HEADS=heads.queries, PAGE=batch.page_size, ROWS=block, num_warps=4, maxnreg=168,
     )  # fmt: skip
     return pieces
 

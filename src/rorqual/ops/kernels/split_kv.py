@@ -101,8 +101,9 @@ def merge_lanes(
             row = ((first + piece) * width + token % width) * HEADS + head
             entry = outputs + row.to(tl.int64) * CHANNELS + channel[None, :]
             output = tl.load(entry, (piece < count) & (channel[None, :] < CHANNELS), 0)
-            found += ((output, tl.load(log_masses + row, piece < count, -float("inf"))),)
-            new_top = tl.maximum(new_top, found[step][1])
+            log_mass = tl.load(log_masses + row, piece < count, -float("inf"))
+            found += ((output, log_mass),)  # type: ignore[assignment]
+            new_top = tl.maximum(new_top, log_mass)
         decay = tl.exp2(top - new_top)
         top, mass, total = new_top, mass * decay, total * decay
         for step in tl.static_range(UNROLL):

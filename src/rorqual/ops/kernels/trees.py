@@ -45,8 +45,7 @@ def branch(
     candidates: Candidates, parents: Frontier | None, depth: int, tokens: Tensor, logprobs: Tensor
 ) -> Frontier:
     trees, width, topk = tokens.shape
-    picks = (tokens.new_empty((trees, topk)) for _ in range(3))
-    frontier = Frontier(*picks, masks=tokens.new_empty((trees, topk), dtype=torch.int64))
+    frontier = Frontier(*_empty_fields(tokens, (trees, topk)))
     launch(
         _branch, (trees,),
         *candidates, candidates.tokens.stride(0),
@@ -58,8 +57,7 @@ def branch(
 
 
 def prune(table: RowTable, rows: Tensor, candidates: Candidates | None, shape: TreeShape) -> Tree:
-    size = (len(rows), shape.nodes)
-    tree = Tree(*(rows.new_empty(size) for _ in range(3)), rows.new_empty(size, dtype=torch.int64))
+    tree = Tree(*_empty_fields(rows, (len(rows), shape.nodes)))
     count, stride = (
         (candidates.scores.shape[1], candidates.scores.stride(0)) if candidates else (0, 0)
     )
@@ -98,6 +96,11 @@ def compact(cache: Tensor, table: RowTable, rows: Tensor, context: Tensor, path:
         rows, context, path, path.shape[1],
         PAGE=table.page_size, WIDTH=width, BLOCK=next_power_of_2(width),
     )  # fmt: skip
+
+
+def _empty_fields(like: Tensor, size: tuple[int, int]) -> list[Tensor]:
+    """Three of integers, and the masks."""
+    return [like.new_empty(size, dtype=dtype) for dtype in (*[torch.int32] * 3, torch.int64)]
 
 
 def _jit(function: Callable[..., None]) -> triton.JITFunction:
