@@ -12,13 +12,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.ops.batch import Activation
+from rorqual.ops.kernels.copies import copy_gathered, copy_tile
 from rorqual.ops.kernels.launch import launch, platform, wait_for_inputs
 from rorqual.ops.kernels.portable import locate
 from rorqual.ops.kernels.quantise import quantise_groups, swiglu
@@ -132,17 +132,11 @@ def _load(ring, work, order, blocks, source, ROWS_PER_X: gl.constexpr, GATED: gl
             mbarrier.expect(ready, 2 * weight.block_type.nbytes)
             for half in gl.static_range(2):
                 corner = [expert * outputs + (second if half else first), step * STEP]
-                tma.async_copy_global_to_shared(
-                    weight, corner, ready, weights.index(2 * stage + half)
-                )
-            async_copy.async_copy_global_to_shared(
-                xs.index(stage), lines + step * STEP, used[:, None]
-            )
+                copy_tile(weight, corner, ready, weights.index(2 * stage + half))
+            copy_gathered(xs.index(stage), lines + step * STEP, used[:, None])
             if weight_scale is not None:
-                async_copy.async_copy_global_to_shared(
-                    x_scales.index(stage), by_token + step * x_scale_stride, scale_used
-                )
-                async_copy.async_copy_global_to_shared(weight_scales.index(stage), by_half + step)
+                copy_gathered(x_scales.index(stage), by_token + step * x_scale_stride, scale_used)
+                copy_gathered(weight_scales.index(stage), by_half + step)
             async_copy.mbarrier_arrive(ready, increment_count=False)
             turn += 1
 

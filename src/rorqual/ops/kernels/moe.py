@@ -28,14 +28,15 @@ def _combine(results, experts, weights, out, hidden, PICKS: tl.constexpr, PDL: t
     start_next(PDL)
     token = tl.program_id(0).to(tl.int64)
     channel = tl.program_id(1) * 1024 + tl.arange(0, 1024)
-    used, weight = (), ()  # the routes are older than the last product
+    width, weight = (), ()  # both 0 for an unused pick; the routes are older than the last product
     for nth in tl.static_range(PICKS):
-        used += (tl.load(experts + token * PICKS + nth, cache_modifier=".cg") >= 0,)
-        weight += (tl.load(weights + token * PICKS + nth, cache_modifier=".cg"),)
+        used = tl.load(experts + token * PICKS + nth, cache_modifier=".cg") >= 0
+        share = tl.load(weights + token * PICKS + nth, cache_modifier=".cg")
+        width += (tl.where(used, hidden, 0),)
+        weight += (tl.where(used, share, 0.0),)
     wait_for_inputs(PDL)
     total = tl.zeros((1024,), tl.float32)
     for nth in tl.static_range(PICKS):
         row = results + (token * PICKS + nth) * hidden
-        result = tl.load(row + channel, used[nth] & (channel < hidden), 0.0)
-        total += result.to(tl.float32) * tl.where(used[nth], weight[nth], 0.0)
+        total += tl.load(row + channel, channel < width[nth], 0.0).to(tl.float32) * weight[nth]
     tl.store(out + token * hidden + channel, total, channel < hidden)

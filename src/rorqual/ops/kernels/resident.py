@@ -16,12 +16,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
 
 from rorqual.ops.batch import Activation
+from rorqual.ops.kernels.copies import copy_gathered, copy_tile
 from rorqual.ops.kernels.hopper import describe
 from rorqual.ops.kernels.launch import launch, wait_for_inputs
 from rorqual.ops.kernels.routing import Routes, blocks_of
@@ -116,7 +116,7 @@ def _multiply_few(
     mbarrier.expect(loaded, STEPS * weight.block_type.nbytes)
     for nth in range(STEPS):
         corner = [expert * outputs * FOLD + tile * HEIGHT, (split * STEPS + nth) * STEP]
-        tma.async_copy_global_to_shared(weight, corner, loaded, weights.index(nth))
+        copy_tile(weight, corner, loaded, weights.index(nth))
 
     # The input goes into shared memory in lines of 128 bytes: by step, then token, then piece.
     line = gl.arange(0, LINES, gl.SliceLayout(1, COPY))
@@ -137,7 +137,7 @@ def _multiply_few(
     if SETTLED:
         wait_for_inputs(PDL)
 
-    async_copy.async_copy_global_to_shared(xs, x, wanted[:, None])
+    copy_gathered(xs, x, wanted[:, None])
     async_copy.commit_group()
     if weight_scale is None:
         scales: gl.constexpr = None

@@ -157,8 +157,9 @@ def _choose(
     at = token * (TOP_K + SHARED) + pick
     tl.store(experts + at, tl.where(ours, chosen, -1), pick < TOP_K + SHARED)
     tl.store(weights + at, tl.where(is_routed, weight * scale, 1), pick < TOP_K + SHARED)
-    if counts is not None:
-        tl.store(counts + tl.arange(0, COUNTS), 0, token == 0)
+    if counts is not None:  # the first program clears them for `_count`
+        index = tl.arange(0, COUNTS)
+        tl.store(counts + index, 0, token * COUNTS + index < COUNTS)
 
 
 @triton.jit(do_not_specialize=["picks"])
