@@ -8,7 +8,6 @@ import argparse
 import asyncio
 import collections
 import json
-import os
 import random
 import signal
 import statistics
@@ -184,7 +183,7 @@ WEIGHTS = {
 
 class Soak:
     def __init__(self, server, http, args):
-        self._server, self._http, self._args = server, http, args
+        self._http, self._args = http, args
         self._api = psutil.Process(server.process.pid)
         self._traffic = Traffic(http, args.seed)
         self._random = random.Random(args.seed)
@@ -228,12 +227,17 @@ class Soak:
     async def _kill(self, how, seconds):
         await asyncio.sleep(self._random.uniform(0.1, 0.4) * seconds)
         for _ in range(100):
-            if any(group["running"] for group in (await self._info())["internal_states"]):
+            info = await self._info()
+            if any(group["running"] for group in info["internal_states"]):
                 break
             await asyncio.sleep(0.05)
-        os.kill(self._random.choice(self._server.workers()), how)
+        self._random.choice(self._workers(info)).send_signal(how)
         self.kills[how.name] += 1
         self.interrupted += self._in_flight
+
+    def _workers(self, info):
+        """Only ever this server's own children."""
+        return [child for child in self._api.children() if child.pid in info["worker_pids"]]
 
     async def _info(self):
         return (await self._http.get("/server_info")).json()
@@ -249,7 +253,7 @@ class Soak:
             await asyncio.sleep(0.2)
         reading = {
             "api MB": self._api.memory_info().rss / 1e6,
-            "worker MB": sum(child.memory_info().rss for child in self._api.children()) / 1e6,
+            "worker MB": sum(worker.memory_info().rss for worker in self._workers(info)) / 1e6,
             "api files": self._api.num_fds(),
         }
         self.readings.append(reading)
