@@ -32,8 +32,8 @@ def _combine(results, experts, weights, out, hidden, PICKS: tl.constexpr, PDL: t
     for nth in tl.static_range(PICKS):
         used = tl.load(experts + token * PICKS + nth, cache_modifier=".cg") >= 0
         share = tl.load(weights + token * PICKS + nth, cache_modifier=".cg")
-        width += (tl.where(used, hidden, 0),)
-        weight += (tl.where(used, share, 0.0),)
+        width += (tl.where(used, hidden, 0),)  # type: ignore[assignment]
+        weight += (tl.where(used, share, 0.0),)  # type: ignore[assignment]
     wait_for_inputs(PDL)
     total = tl.zeros((1024,), tl.float32)
     for nth in tl.static_range(PICKS):
