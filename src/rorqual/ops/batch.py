@@ -58,11 +58,6 @@ class Chunks:
         """Where each chunk starts among the chunks' tokens, and where the last ends."""
         return [0, *accumulate(span.length for span in self.spans)]
 
-    @cached_property
-    def table(self) -> Tensor:
-        """[chunks, 4]: row, start, length, offset."""
-        return upload([(*s, offset) for s, offset in zip(self.spans, self.offsets)], self.device)
-
 
 @dataclass(frozen=True)
 class Batch:
