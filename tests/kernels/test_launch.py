@@ -1,3 +1,6 @@
+import ast
+import time
+
 import pytest
 import torch
 import triton
@@ -43,6 +46,25 @@ def test_compiling_ahead_reports_each_variant_once_and_what_failed():
             launch_quantise(x, platform().fp8_dtype)
             launch_quantise(x, platform().fp8_dtype)
         assert [(row.name, row.error is None) for row in report] == [("quantise", compiles)]
+
+
+def test_threads_never_parse_at_once(monkeypatch, tmp_path):
+    parse, inside, crowds = ast.parse, [], []
+
+    def slow_parse(*args, **kwargs):
+        inside.append(None)
+        time.sleep(0.05)
+        crowds.append(len(inside))
+        inside.pop()
+        return parse(*args, **kwargs)
+
+    monkeypatch.setattr(ast, "parse", slow_parse)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    x = torch.empty(8, 128, device="meta")
+    with compile_only(Platform.named("gfx950")):
+        for power_of_two in (False, True):
+            launch_quantise(x, platform().fp8_dtype, power_of_two)
+    assert set(crowds) == {1}
 
 
 def test_an_unknown_platform_is_refused():

@@ -1,6 +1,7 @@
 """Launching kernels, and compiling them ahead for any platform."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -17,7 +18,7 @@ from triton.compiler import ASTSource, CompilationError, CompiledKernel, make_ba
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.runtime import driver
-from triton.runtime.jit import JITFunction, create_function_from_signature
+from triton.runtime.jit import JITCallable, JITFunction, create_function_from_signature
 
 from rorqual.ops.platform import FORCE_VARIABLE, Platform
 
@@ -82,7 +83,7 @@ def keep_to_portable_kernels() -> Platform:
 def compile_only(target: Platform) -> Iterator[list[Compiled]]:
     """Launches inside run nothing, and are compiled in parallel. The report is filled on exit."""
     report: list[Compiled] = []
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with _parsing_in_turn(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         rehearsal = _Rehearsal(target, pool)
         token = _rehearsal.set(rehearsal)
         try:
@@ -109,6 +110,22 @@ def start_next(PDL: tl.constexpr):
     """
     if PDL:
         gdc_launch_dependents()
+
+
+@contextmanager
+def _parsing_in_turn() -> Iterator[None]:
+    """In some releases of Python, `ast.parse` raises SystemError if two threads are inside it."""
+    parse, lock = JITCallable.parse, threading.Lock()
+
+    def parse_alone(function: JITCallable) -> Any:
+        with lock:
+            return parse(function)
+
+    JITCallable.parse = parse_alone
+    try:
+        yield
+    finally:
+        JITCallable.parse = parse
 
 
 @dataclass
