@@ -57,7 +57,7 @@ def draw(results: Iterable[Result], path: Path) -> None:
             linestyle="--" if mtp else "-",
             label=f"{engine}, {model}{', MTP' if mtp else ''}".replace("$", r"\$"),
         )
-        for batch, *place in zip(batches, per_user, per_gpu):
+        for batch, place in zip(batches, zip(per_user, per_gpu)):
             axes.annotate(str(batch), place, (5, 4), textcoords="offset points", fontsize=8)
     axes.set(xlabel="tokens/s per user", ylabel="tokens/s per GPU", xlim=0, ylim=0)
     axes.grid(alpha=0.3)

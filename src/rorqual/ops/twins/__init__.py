@@ -1,1 +1,1 @@
-"""Each op in plain PyTorch: the CPU back end, and the definition that kernels are tested against."""
+"""Each op in plain PyTorch: the CPU back end, and what the kernels are tested against."""

@@ -148,7 +148,7 @@ def _attend_causally(
 def _attend(
     q: Tensor, k: Tensor, v: Tensor, visible: Tensor, layer: LatentAttention | GroupedAttention
 ) -> Tensor:
-    """q [rows * tokens, heads, d]; k and v [rows, keys, kv heads, d]; visible [rows, tokens, keys]."""
+    """q [rows * tokens, heads, d]; k, v [rows, keys, kv heads, d]; visible [rows, tokens, keys]."""
     grouped = q.unflatten(1, (k.shape[2], -1)).unflatten(0, (len(k), -1)) * layer.softmax_scale
     scores = torch.einsum("btkgd,bskd->bktgs", grouped, k)
     weights = scores.masked_fill_(~visible[:, None, :, None], -torch.inf).softmax(-1)
