@@ -74,7 +74,7 @@ def grouped_attention(
         merge_pieces(attend_trees(qkv[part], heads, cache, batch, trees), out.values[part])
     if spans:
         q = qkv.unflatten(1, (-1, layer.head_dim))[:, : layer.heads]
-        passes, workspace = _passes(cache, spans, first, cache.shape[1], cache.shape[1])
+        passes, workspace = _passes(cache, batch, spans, first, cache.shape[1], cache.shape[1])
         for work in passes:
             entries = gather(cache, batch, work, workspace).unflatten(1, (2, layer.kv_heads, -1))
             seen = Gathered(entries[:, 0], entries[:, 1], None)
@@ -112,12 +112,16 @@ def _take_short(chunks: Chunks, most: int) -> tuple[Trees | None, tuple[Span, ..
 
 
 def _passes(
-    cache: Tensor, spans: tuple[Span, ...], first: int, full_width: int, least_width: int
+    cache: Tensor, batch: Batch, spans: tuple[Span, ...], first: int, width: int, least_width: int
 ) -> tuple[list[Pass], Tensor]:
-    """A key takes `full_width` of the workspace, or down to `least_width` if it has to."""
+    """A key takes `width` of the workspace, or down to `least_width` if it has to.
+
+    Even a short chunk takes room for the longest row, so the warm-up's peak holds for any prefix.
+    """
     room = prefill.WORKSPACE_BYTES // cache.element_size()
-    passes = plan_passes(spans, first, room // full_width, cache.device)
-    return passes, cache.new_empty(max(room, *(work.keys * least_width for work in passes)))
+    longest = batch.page_table.shape[1] * batch.page_size + prefill.TILE.value
+    passes = plan_passes(spans, first, room // width, cache.device)
+    return passes, cache.new_empty(max(room, longest * least_width))
 
 
 def _expand(
@@ -126,7 +130,7 @@ def _expand(
     """The keys and values of some chunks and heads at a time. Each overwrites the last."""
     up = dequantised(layer.kv_up, cache.dtype)
     rank, slot, head = up.shape[1], cache.shape[1], layer.nope_dim + layer.value_dim
-    passes, workspace = _passes(cache, spans, first, slot + len(up), slot + head)
+    passes, workspace = _passes(cache, batch, spans, first, slot + len(up), slot + head)
     for work in passes:
         entries = gather(cache, batch, work, workspace)
         spare = workspace[entries.numel() :]

@@ -21,8 +21,7 @@ from rorqual.ops.kernels.paging import slots_of
 from rorqual.ops.kernels.rope import padded
 from rorqual.ops.kernels.split_kv import LOG2_E, LOWEST
 
-# Taken whole even by a short chunk, so that the warm-up's peak memory holds for any prefix.
-WORKSPACE_BYTES = 640 << 20
+WORKSPACE_BYTES = 384 << 20
 TILE = tl.constexpr(128)  # of queries, and of keys
 
 
