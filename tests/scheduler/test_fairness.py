@@ -1,3 +1,7 @@
+import random
+
+import pytest
+
 from rorqual.scheduler.scheduler import PREFILL_BESIDE_DECODES
 from tests.local import fixed_tree
 from tests.scheduler.simulation import Device, Simulation
@@ -41,17 +45,20 @@ def test_small_requests_do_not_starve_one_that_needs_the_whole_pool():
     assert large.finish
 
 
-def test_an_online_request_displaces_background_ones_at_once():
-    for limit in ({"rows": 4}, {"pages": 40}):
-        simulation = Simulation(**limit, **PLAIN)
-        lines = [simulation.submit([i % 7] * 21, 60, background=True) for i in range(12)]
-        for _ in range(8):
+@pytest.mark.parametrize("tree", [None, "3/2/6"])
+@pytest.mark.parametrize("limit", [{"rows": 4}, {"rows": 64, "pages": 40}], ids=["rows", "pages"])
+def test_an_online_request_displaces_background_ones_whenever_it_comes(limit, tree):
+    simulation, rng = Simulation(**limit, **fixed_tree(tree)), random.Random(0)
+    lines = [simulation.submit([i % 7] * 21, 60, background=True) for i in range(80)]
+    for _ in range(50):
+        for _ in range(rng.randrange(8)):
             simulation.turn()
-        online = simulation.submit([6, 5] * 14, 2)
+        online = simulation.submit([rng.randrange(7)] * rng.randint(1, 30), 1)
         assert simulation.run(until=lambda online=online: online.tokens) == 2
-        simulation.run()
-        assert all(len(line.tokens) == 60 for line in lines)
-        assert any(line.preemptions for line in lines)
+    assert simulation.scheduler.stats()[0].waiting
+    simulation.run()
+    assert all(len(line.tokens) == 60 for line in lines)
+    assert any(line.preemptions for line in lines)
 
 
 def test_choices_of_one_prompt_compute_it_once():
