@@ -14,6 +14,7 @@ from rorqual.core.deployment import Deployment
 from rorqual.core.plan import NO_TOKEN, Capacity, Plan, StepResult
 from rorqual.core.request import Request
 from rorqual.scheduler.scheduler import Scheduler
+from rorqual.worker.loop import quieten_garbage_collector
 
 V3 = Path(__file__).parents[1] / "tests/fixtures/shapes/deepseek-v3"
 STEPS = 200
@@ -56,6 +57,7 @@ def step_times(running: int) -> list[float]:
 
 
 if __name__ == "__main__":
+    quieten_garbage_collector()  # as a worker does
     print("running  median ms  slowest ms  us a request")
     for running in (256, 1024, 4096):
         times = step_times(running)

@@ -1,10 +1,12 @@
 """Nothing that one request, padding or stale memory holds can reach another request."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 
-from rorqual.core.request import Guide
+from rorqual.core.request import Guide, LogprobQuery
 from tests.data import GOLDEN
 from tests.local import LocalEngine, fixed_tree, pad_as_graphs_do
 
@@ -69,3 +71,17 @@ def test_a_late_mask_delays_a_request_and_changes_nothing(shape):
     engine.runner._guides.masks = masks
     assert [reply.tokens for reply in run(engine, guide=Guide(), **options)] == expected
     assert engine.scheduler.stats()[0].steps_total > 2.5 * steps
+
+
+def test_steps_leave_nothing_for_the_garbage_collector():
+    """A worker seldom runs it, so a cycle would hold its tensors for many steps."""
+    engine = LocalEngine(max_total_tokens=1024, **fixed_tree("3/2/6"))
+    options = {"temperature": 1.0, "presence_penalty": 1.0, "logprobs": LogprobQuery(top=2)}
+    run(engine, **options)  # first calls may import
+    gc.collect()
+    gc.disable()
+    try:
+        run(engine, **options)
+        assert gc.collect() == 0
+    finally:
+        gc.enable()

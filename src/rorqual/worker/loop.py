@@ -1,5 +1,6 @@
 """The one loop: plan a step, launch it on every rank, and retire the step before it."""
 
+import gc
 from typing import Protocol
 
 from rorqual.core.plan import Plan, StepResult
@@ -34,3 +35,10 @@ class Loop:
             others = self._followers.gather() if self._followers else []
             self.scheduler.retire([result, *others])
         return self.scheduler.take_outputs()
+
+
+def quieten_garbage_collector() -> None:
+    """A full collection lasts many steps, and steps leave no cycles for it to find."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)  # more objects than a step makes and drops again

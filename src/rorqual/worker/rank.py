@@ -1,6 +1,5 @@
 """A rank's life: join the others, load the model, then lead or follow."""
 
-import gc
 import os
 from typing import NoReturn
 
@@ -11,6 +10,7 @@ from rorqual.parallel.groups import PATIENCE, connect
 from rorqual.runner.startup import pick_device, start_runner
 from rorqual.worker.leader import Leader
 from rorqual.worker.links import ToFollowers, ToLeader
+from rorqual.worker.loop import quieten_garbage_collector
 from rorqual.worker.messages import Assignment
 from rorqual.worker.supervisor import Supervisor
 
@@ -29,8 +29,7 @@ def run_rank(assignment: Assignment, index: int, supervisor: Supervisor) -> NoRe
     comm = connect(config, layout, index, device, store, interface)
     runner = start_runner(deployment, comm, device, supervisor.progress)
     supervisor.progress("warmed up")
-    gc.collect()
-    gc.freeze()  # a full collection over torch's and Triton's objects lasts many steps
+    quieten_garbage_collector()
 
     if index == 0:
         alone = layout.ranks == 1
