@@ -172,9 +172,12 @@ def run(case, device):
     with serving(case, device) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
         exact, chain = device == "cpu", case.speculation == "chain"
         check_golden(server, ["tool-call-0"], exact=exact, exact_drafts=exact and chain)  # alone
-        replies = pool.map(lambda key: ask(server, key), REQUESTS)
-        check_golden(server, exact=exact)
-        replies = dict(zip(REQUESTS, replies))
+        for _ in range(10):  # whether any is preempted depends on the order in which they arrive
+            replies = pool.map(lambda key: ask(server, key), REQUESTS)
+            check_golden(server, exact=exact)
+            replies = dict(zip(REQUESTS, replies))
+            if case.memory != "tight" or total(server, "preemptions_total"):
+                break
         eventually(lambda: total(server, "running") == total(server, "used_tokens") == 0)
         check_features_were_used(server, case)
     return replies

@@ -12,7 +12,7 @@ from rorqual.core.config import Config
 from rorqual.core.deployment import Deployment
 from rorqual.core.errors import ConfigError
 
-_PACKAGES = ("torch", "numpy", "safetensors", "tokenizers", "llguidance", "fastapi", "pyzmq")
+_PACKAGES = ("numpy", "safetensors", "tokenizers", "llguidance", "fastapi", "pyzmq")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +40,8 @@ def _print_versions() -> None:
     import torch
 
     print(f"rorqual {__version__}, Python {python.python_version()}, {python.platform()}")
-    print(", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
+    others = (f"{name} {_version(name)}" for name in _PACKAGES)
+    print(f"torch {torch.__version__}", *others, sep=", ")  # its metadata may not name the build
     if find_spec("triton"):
         import triton  # its distribution's name differs from one build of torch to the next
 
