@@ -169,18 +169,20 @@ def run_plain(device):
 
 
 def run(case, device):
+    """The replies to each burst of `REQUESTS`."""
+    bursts = []
     with serving(case, device) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
         exact, chain = device == "cpu", case.speculation == "chain"
         check_golden(server, ["tool-call-0"], exact=exact, exact_drafts=exact and chain)  # alone
         for _ in range(10):  # whether any is preempted depends on the order in which they arrive
             replies = pool.map(lambda key: ask(server, key), REQUESTS)
             check_golden(server, exact=exact)
-            replies = dict(zip(REQUESTS, replies))
+            bursts.append(dict(zip(REQUESTS, replies)))
             if case.memory != "tight" or total(server, "preemptions_total"):
                 break
         eventually(lambda: total(server, "running") == total(server, "used_tokens") == 0)
         check_features_were_used(server, case)
-    return replies
+    return bursts
 
 
 def check_features_were_used(server, case):
@@ -225,15 +227,17 @@ def test_the_plain_replies_show_each_feature(plain):
 
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_equals_the_plain_server(case, plain):
-    for key, reply in run(case, "cpu").items():
-        assert reply[:-1] == plain[key][:-1], key
-        assert reply.logprobs == pytest.approx(plain[key].logprobs, abs=0.002), key
+    for replies in run(case, "cpu"):
+        for key, reply in replies.items():
+            assert reply[:-1] == plain[key][:-1], key
+            assert reply.logprobs == pytest.approx(plain[key].logprobs, abs=0.002), key
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("case", [case for case in CASES if case.layout == "single"], ids="-".join)
 def test_is_close_to_the_plain_server_on_a_gpu(case, plain_on_gpu):
-    check_close(run(case, "cuda"), plain_on_gpu)
+    for replies in run(case, "cuda"):
+        check_close(replies, plain_on_gpu)
 
 
 def in_common(first, second):
