@@ -90,6 +90,7 @@ LARGE = {
     "two": {"contexts": [100, 5000, None], "nodes": 2, "page_size": 16},
     "many": {"contexts": [37 * i % 1500 for i in range(300)]},
     "prefill": {"chunks": [(0, 2048), (3000, 1000), *[(i, 65 + i) for i in range(40)]]},
+    "a few heads at a time": {"chunks": [(45_000, 200)]},
 }
 
 
