@@ -42,8 +42,27 @@ def test_a_client_that_stops_reading_is_dropped(server, backend, monkeypatch):
     backend.hold_after = 400
     body = {"prompt": "a", "n": 16, "logprobs": 100, "max_tokens": 4000, "ignore_eos": True}
     with connect(server) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)  # or it may hold them all
         connection.sendall(raw_request(TEXT, stream=True, **body))
         eventually(lambda: len(backend.aborted) == 16, 120)
+
+
+@pytest.mark.parametrize("blocked", [b"data:", b": keep-alive"])
+def test_a_stream_ends_whichever_write_blocks(server, backend, monkeypatch, blocked):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.05)
+    monkeypatch.setattr(transport, "STALLED_READER_SECONDS", 0.2)
+    backend.hold_after = 1
+    incoming = asyncio.Queue()
+    incoming.put_nowait({"type": "http.request", "body": b'{"prompt": "a", "stream": true}'})
+
+    async def send(message):
+        if message.get("body", b"").startswith(blocked):
+            await asyncio.Future()
+
+    scope = {"type": "http", "method": "POST", "path": TEXT, "headers": [], "query_string": b""}
+    call = server.server.app(scope, incoming.get, send)
+    asyncio.run_coroutine_threadsafe(call, server.server.servers[0].get_loop()).result(120)
+    eventually(lambda: len(backend.aborted) == 1)
 
 
 def test_silence_is_filled_with_keep_alives(client, backend, monkeypatch):

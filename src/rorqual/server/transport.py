@@ -1,7 +1,6 @@
 """Bodies in, JSON and server-sent events out, and noticing that a client has gone."""
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
@@ -112,8 +111,11 @@ class EventStream(Response):
             if self._sending and silence >= STALLED_READER_SECONDS:
                 return
             if not self._sending and silence >= KEEP_ALIVE_SECONDS:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(send(_chunk(b": keep-alive\n\n")), KEEP_ALIVE_SECONDS)
+                try:
+                    async with asyncio.timeout(STALLED_READER_SECONDS):
+                        await send(_chunk(b": keep-alive\n\n"))
+                except TimeoutError:
+                    return
             await asyncio.wait(
                 [pump, gone], timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED
             )
