@@ -65,6 +65,16 @@ def test_a_stream_ends_whichever_write_blocks(server, backend, monkeypatch, bloc
     eventually(lambda: len(backend.aborted) == 1)
 
 
+@pytest.mark.skipif(not hasattr(socket, "TCP_USER_TIMEOUT"), reason="needs Linux")
+def test_connections_give_up_on_a_reply_that_nobody_reads():
+    with (
+        run.listen("127.0.0.1", 0) as listener,
+        socket.create_connection(listener.getsockname()),
+        listener.accept()[0] as accepted,
+    ):
+        assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) == 300_000
+
+
 def test_silence_is_filled_with_keep_alives(client, backend, monkeypatch):
     monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.02)
     backend.stepping.clear()

@@ -26,6 +26,7 @@ _BACKLOG = 8192
 _DRAIN_SECONDS = 600
 _IDLE_CONNECTION_SECONDS = 120  # longer than clients and routers keep theirs, so they close first
 _LOG_SECONDS = 10
+_UNREAD_SECONDS = 300
 
 
 def serve(config: Config, api_key: str | None = None) -> int:
@@ -43,9 +44,13 @@ def serve(config: Config, api_key: str | None = None) -> int:
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
     except (OSError, TypeError) as error:
         raise ConfigError(f"cannot listen on --host {host} --port {port}: {error}") from None
+    # Closing a connection waits until its reply is read. Accepted sockets inherit this limit.
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNREAD_SECONDS * 1000)
+    return listener
 
 
 class HttpServer(uvicorn.Server):
