@@ -25,7 +25,7 @@ class Group:
 
     def reduce_scatter(self, x: Tensor) -> Tensor:
         """This rank's equal share of the sum, along the first axis."""
-        return x.chunk(self.part.count)[self.part.index]
+        return x if self.part.count == 1 else x.chunk(self.part.count)[self.part.index]
 
     def broadcast(self, x: Tensor) -> Tensor:
         """The first rank's tensor."""

@@ -19,16 +19,23 @@ log = logging.getLogger(__name__)
 
 Code = Callable[[list[Tensor]], Sequence[Tensor]]
 
-# The sizes that loops are planned for. Three rows never fill the threads evenly, so Inductor
-# shares out the next axis too, and a lone row still uses every thread.
-_TYPICAL = {"rows": 3, "nodes": 2, "keys": 256, "slots": 1024}
-_OPTIONS = {"compile_threads": 1, "cpp.enable_floating_point_contract_flag": "fast"}
+# The sizes and threads that loops are planned for. So few rows cannot fill the threads, so Inductor
+# shares out the next axis too, and a lone row still uses every thread that there is at run time.
+_TYPICAL = {"rows": 3, "nodes": 2, "tokens": 6, "keys": 256, "slots": 1024}
+_OPTIONS = {
+    "compile_threads": 1,
+    "cpp.threads": 8,
+    "cpp.dynamic_threads": True,
+    "cpp.enable_floating_point_contract_flag": "fast",
+    "size_asserts": False,  # the fixed sizes chose the variant; indexes are still checked
+}
 
 
 class Compiled:
     """`axes` names, for some parameters, the leading axes whose sizes may vary.
 
-    Every other size, and every argument that is no tensor, selects a variant.
+    Every other size, and every argument that is no tensor, selects a variant. Axes of one name
+    must be of one size in a call, and nothing checks that they are.
     """
 
     def __init__(self, function: Callable[..., Any], **axes: str) -> None:
@@ -71,7 +78,7 @@ class Compiled:
 
 
 def _generate_code(graph: torch.fx.GraphModule) -> Code:
-    """Inductor's entry point, without the wrappers that autograd needs. It checks every shape."""
+    """Inductor's entry point, without the wrappers that autograd needs."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner  # slow to import
 
     outputs: list[Any] = []

@@ -37,8 +37,9 @@ def norm_linear(
 
 
 def mlp(x: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-    gate, up = _product(x, gate_up).chunk(2, -1)
-    return linear((F.silu(gate) * up).to(x.dtype), down, None)
+    gates, ups = (_sums(x, half, _ROWS_AT_ONCE // 2) for half in gate_up.chunk(2))
+    hidden = torch.cat([(F.silu(gate) * up).t() for gate, up in zip(gates, ups)], -1)
+    return linear(hidden.to(x.dtype), down, None)
 
 
 def grouped_attention(
@@ -55,8 +56,9 @@ def grouped_attention(
     eps: float,
     scale: float,
 ) -> Tensor:
-    """`qkv` is [rows, nodes, width], `slots` [rows, keys], and `visible` [rows, nodes, keys]."""
-    q, k, v = qkv.unflatten(-1, (heads + 2 * kv_heads, -1)).split([heads, kv_heads, kv_heads], 2)
+    """`own_slots` is [rows, nodes], `slots` [rows, keys], and `visible` [rows, nodes, keys]."""
+    qkv = qkv.view(*own_slots.shape, heads + 2 * kv_heads, -1)
+    q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
     if q_gain is not None and k_gain is not None:
         q, k = rms_norm(q, Norm(q_gain, eps)), rms_norm(k, Norm(k_gain, eps))
     q, k = (rotate(x, angles, interleaved=False) for x in (q, k))
@@ -67,7 +69,9 @@ def grouped_attention(
     keys, values = cache[slots[:, None]].float().unflatten(-1, (2, kv_heads, 1, -1)).unbind(3)
     scores = (q[:, :, None].float().unflatten(3, (kv_heads, -1)) * keys).sum(-1, keepdim=True)
     weights = (scores * scale).masked_fill(~visible[..., None, None, None], -torch.inf).softmax(2)
-    return (weights * values).sum(2).flatten(2).to(qkv.dtype)
+    # One sum for each query of a KV head. They fuse, and so load each value once.
+    mixed = torch.stack([(each * values[..., 0, :]).sum(2) for each in weights.unbind(4)], 3)
+    return mixed.flatten(2).flatten(0, 1).to(qkv.dtype)
 
 
 def latent_attention(
@@ -87,6 +91,7 @@ def latent_attention(
 ) -> Tensor:
     """Absorbed MLA, with the shapes of `grouped_attention`."""
     rank = gain.shape[0]
+    q, kv = (x.unflatten(0, own_slots.shape) for x in (q, kv))
     key = rotate(kv[:, :, None, rank:], angles, interleaved=True)[:, :, 0]
     cache[own_slots] = torch.cat([rms_norm(kv[..., :rank], Norm(gain, eps)), key], -1)
 
@@ -99,14 +104,18 @@ def latent_attention(
     scores = torch.einsum("bthd,bkd->bthk", queries, seen)
     weights = scores.masked_fill(~visible[:, :, None], -torch.inf).softmax(-1)
     mixed = torch.einsum("bthk,bkr->bthr", weights, seen[..., :rank])
-    return (mixed[:, :, :, None] * up[:, nope:]).sum(-1).flatten(2).to(q.dtype)
+    return (mixed[:, :, :, None] * up[:, nope:]).sum(-1).flatten(2).flatten(0, 1).to(q.dtype)
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Float32. The sums fuse into one loop that streams several weight rows past every token.
+    product = torch.cat(_sums(x, weight, _ROWS_AT_ONCE)).t()
+    return (product if bias is None else product + bias).contiguous()
 
-    For a few tokens that runs at the speed of memory, which BLAS does not.
+
+def _sums(x: Tensor, weight: Tensor, parts: int) -> list[Tensor]:
+    """The product's transpose in float32, cut into parts along its first axis.
+
+    The parts fuse into one loop that streams several weight rows past every token. For a few
+    tokens that runs at the speed of memory, which BLAS does not.
     """
-    sums = [(part[:, None].float() * x.float()).sum(-1) for part in weight.chunk(_ROWS_AT_ONCE)]
-    product = torch.cat([part.t() for part in sums], -1)
-    return product if bias is None else product + bias
+    return [(part[:, None].float() * x.float()).sum(-1) for part in weight.chunk(parts)]

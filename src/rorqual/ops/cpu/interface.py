@@ -16,7 +16,9 @@ _BLAS_WINS_ABOVE = 32  # tokens in a product
 _MOST_GATHERED = 1 << 24  # cache values for a batch; the twins take more in slices
 
 _TOKENS = {"x": "rows", "residual": "rows"}
-_TREES = dict.fromkeys(["q", "kv", "qkv", "angles", "own_slots"], "rows nodes") | {
+_TREES = dict.fromkeys(["q", "kv", "qkv"], "tokens") | {
+    "angles": "rows nodes",
+    "own_slots": "rows nodes",
     "slots": "rows keys",
     "visible": "rows nodes keys",
     "cache": "slots",
@@ -90,8 +92,7 @@ class CompiledOps(Ops):
         q, k = layer.q_norm, layer.k_norm
         norms = (q.gain, k.gain, q.eps) if q and k else (None, None, 0)
         rest = (cache, layer.heads, layer.kv_heads, *norms, layer.softmax_scale)
-        (mixed,) = self._grouped_attention(qkv.unflatten(0, view.own_slots.shape), *view, *rest)
-        return Activation(mixed.flatten(0, 1))
+        return Activation(self._grouped_attention(qkv, *view, *rest)[0])
 
     def latent_attention(
         self,
@@ -104,10 +105,9 @@ class CompiledOps(Ops):
     ) -> Activation:
         if layer.kv_up.scale is not None or not (view := self._view(batch, layer.rope, cache)):
             return super().latent_attention(q, kv, layer, cache, batch, feeds)
-        q, kv = (x.unflatten(0, view.own_slots.shape) for x in (q, kv))
         weights = (layer.kv_up.weight, layer.kv_norm.gain, layer.kv_norm.eps)
         rest = (cache, layer.heads, layer.nope_dim, *weights, layer.softmax_scale)
-        return Activation(self._latent_attention(q, kv, *view, *rest)[0].flatten(0, 1))
+        return Activation(self._latent_attention(q, kv, *view, *rest)[0])
 
     def _multiplies(self, x: Tensor, layer: Linear | None = None) -> bool:
         is_fp8 = layer is not None and layer.scale is not None
