@@ -55,3 +55,10 @@ def test_grouped_attention_equals_its_twin(tmp_path):
         expected, abs=1e-4
     )
     assert len(compiled._grouped_attention.variants) == 1
+
+
+def test_a_tensor_of_another_dtype_is_not_read_as_the_first():
+    double = Compiled(lambda x: x * 2, x="rows")
+    for dtype in (torch.bfloat16, torch.float32):
+        x = torch.arange(12, dtype=dtype).view(3, 4)
+        torch.testing.assert_close(double(x)[0], x * 2)

@@ -34,8 +34,8 @@ _OPTIONS = {
 class Compiled:
     """`axes` names, for some parameters, the leading axes whose sizes may vary.
 
-    Every other size, and every argument that is no tensor, selects a variant. Axes of one name
-    must be of one size in a call, and nothing checks that they are.
+    Every other size, every dtype, and every argument that is no tensor selects a variant. Axes of
+    one name must be of one size in a call, and nothing checks that they are.
     """
 
     def __init__(self, function: Callable[..., Any], **axes: str) -> None:
@@ -48,7 +48,7 @@ class Compiled:
         for arg, axes in zip(args, self._axes):
             if isinstance(arg, Tensor):
                 tensors.append(arg.contiguous())
-                arg = arg.shape[len(axes) :]
+                arg = arg.dtype, arg.shape[len(axes) :]
             fixed.append(arg)
         if not (variant := self.variants.get(key := tuple(fixed))):
             variant = self.variants[key] = self._compile(args)
