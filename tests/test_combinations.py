@@ -146,9 +146,9 @@ def ask(server, key):
 
 
 @contextlib.contextmanager
-def serving(case, device):
+def serving(case, device, *more):
     flags = " ".join(FLAGS[factor][level] for factor, level in case._asdict().items()).split()
-    flags += ["--device", device, "--page-size", 16, "--context-length", 4096]
+    flags += ["--device", device, "--page-size", 16, "--context-length", 4096, *more]
     if case.memory == "tight" and case.pools == 2:
         flags += ["--max-total-tokens", 256]
     if device == "cuda":  # fewer graphs to capture
@@ -168,10 +168,10 @@ def run_plain(device):
         return {key: ask(server, key) for key in REQUESTS}
 
 
-def run(case, device):
+def run(case, device, *flags):
     """The replies to each burst of `REQUESTS`."""
     bursts = []
-    with serving(case, device) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
+    with serving(case, device, *flags) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:
         exact, chain = device == "cpu", case.speculation == "chain"
         check_golden(server, ["tool-call-0"], exact=exact, exact_drafts=exact and chain)  # alone
         for _ in range(10):  # whether any is preempted depends on the order in which they arrive
@@ -228,9 +228,14 @@ def test_the_plain_replies_show_each_feature(plain):
 @pytest.mark.parametrize("case", CASES, ids="-".join)
 def test_equals_the_plain_server(case, plain):
     for replies in run(case, "cpu"):
-        for key, reply in replies.items():
-            assert reply[:-1] == plain[key][:-1], key
-            assert reply.logprobs == pytest.approx(plain[key].logprobs, abs=0.002), key
+        check_equal(replies, plain)
+
+
+def test_compiled_decode_equals_the_plain_server(plain):
+    """One case only, with idle ranks, trees and preemption: each compiled start takes a minute."""
+    case = Case("dp", "tree", "cached", "chunked", "tight")
+    for replies in run(case, "cpu", "--enable-torch-compile"):
+        check_equal(replies, plain)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -238,6 +243,12 @@ def test_equals_the_plain_server(case, plain):
 def test_is_close_to_the_plain_server_on_a_gpu(case, plain_on_gpu):
     for replies in run(case, "cuda"):
         check_close(replies, plain_on_gpu)
+
+
+def check_equal(replies, plain):
+    for key, reply in replies.items():
+        assert reply[:-1] == plain[key][:-1], key
+        assert reply.logprobs == pytest.approx(plain[key].logprobs, abs=0.002), key
 
 
 def in_common(first, second):
