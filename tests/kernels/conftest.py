@@ -15,6 +15,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from tests.kernels.memory import strict_memory
+
 FLOATS = {
     tl.float32: torch.float32,
     tl.float16: torch.float16,
@@ -31,7 +33,7 @@ def device():
     if torch.cuda.is_available():
         yield torch.device("cuda")
     else:
-        with interpreting():
+        with interpreting(), strict_memory():
             yield torch.device("cpu")
 
 

@@ -78,6 +78,15 @@ def test_linear_with_ragged_edges_and_a_bias(device, form, shape):
     assert_rows_close(linear.linear(x, layer), twin_linear.linear(x, layer), TOLERANCE[form])
 
 
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_fp8_experts_whose_width_ends_in_half_a_tile(device, tokens):
+    random = weights_in("fp8", device)
+    layer = random.moe(random.router(640, 4, 2), 640, 1)
+    x = Activation(random.normal(tokens, 640))
+    got, wanted = (ops.moe(x, layer, all_live(x.values)) for ops in (moe, twin_moe))
+    assert_rows_close(got, wanted, TOLERANCE["fp8"])
+
+
 @pytest.mark.parametrize("tokens", [2, 300])
 @pytest.mark.parametrize("block_rows", [128, 32])
 def test_fp8_with_narrow_blocks_and_scales_that_are_powers_of_two(device, tokens, block_rows):

@@ -122,13 +122,14 @@ def _multiply(
             if weight_scale is None:
                 total = tl.dot(left, right, total, input_precision="ieee")
             else:
-                by_output = tl.load(weight_scale + k // 128)
+                group = (k if EVEN else tl.minimum(k, inputs - 1)) // 128  # no scale lies beyond
+                by_output = tl.load(weight_scale + group)
                 if len(by_output.shape) > 0:
                     by_output = tl.expand_dims(by_output, 1 if SWAP else 0)
                 if x_scale is None:
                     scale = by_output * 256  # see `_decode`
                 else:
-                    by_token = tl.load(x_scale + k // 128 * x_scale_stride + x_row, used, 0.0)
+                    by_token = tl.load(x_scale + group * x_scale_stride + x_row, used, 0.0)
                     scale = by_output * tl.expand_dims(by_token, 0 if SWAP else 1)
                 total += tl.dot(left, right, input_precision="ieee") * scale
     if SWAP:
