@@ -10,7 +10,8 @@ from rorqual.bench.kernel_weights import RandomWeights
 from rorqual.core.layout import Part
 from rorqual.ops import fp8
 from rorqual.ops.batch import Activation
-from rorqual.ops.kernels import launch, linear, moe, routing
+from rorqual.ops.kernels import jobs, launch, linear, moe, products, routing
+from rorqual.ops.kernels.tiles import Tile
 from rorqual.ops.twins import linear as twin_linear
 from rorqual.ops.twins import moe as twin_moe
 
@@ -184,7 +185,7 @@ def test_moe_with_padding_and_a_token_of_nans(device, form, tokens, part):
     assert_rows_close(got[others], wanted[others], TOLERANCE[form])
 
 
-@pytest.mark.parametrize("tokens", [1, 4, 16, 32, 128, 500, 3000])
+@pytest.mark.parametrize("tokens", [1, 4, 16, 32, 64, 128, 500, 1000, 3000])
 @pytest.mark.parametrize("model", ["v3", "v2-lite"])
 def test_a_layer_at_full_size(gpu, model, tokens):
     form, hidden = ("fp8", 7168) if model == "v3" else ("bfloat16", 2048)
@@ -218,3 +219,44 @@ def test_a_layer_at_full_size(gpu, model, tokens):
     same = (ours == twin_moe.route(normed.values, experts, all_live(x))[0].sort().values).all(1)
     assert same.float().mean() > 0.99
     assert_rows_close(got[same], wanted[same], 2 * TOLERANCE[form])
+
+
+@pytest.fixture
+def on_hopper(gpu, monkeypatch):
+    """Every product takes the persistent kernel, which must leave its count of claims at zero."""
+    if not launch.platform().has_gluon:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(products, "tile_for", lambda *_: Tile("hopper"))
+    monkeypatch.setattr(routing, "block_for", lambda *_: 128)
+    yield gpu
+    assert jobs.claims(torch.empty(0, device=gpu).device).item() == 0
+
+
+@pytest.mark.parametrize("form", ["fp8", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "shape",
+    [(129, 16, 128), (200, 1344, 256), (4160, 2688, 384), (4161, 2448, 1152)],
+    ids=["two jobs", "a run cut short", "many runs", "many tiles"],
+)
+def test_hoppers_jobs_cover_a_product(on_hopper, form, shape):
+    random, (tokens, outputs, inputs) = weights_in(form, on_hopper), shape
+    x, layer = Activation(random.normal(tokens, inputs)), random.linear(outputs, inputs)
+    assert_rows_close(linear.linear(x, layer), twin_linear.linear(x, layer), TOLERANCE[form])
+
+
+@pytest.mark.parametrize("form", ["fp8", "bfloat16", "float16"])
+@pytest.mark.parametrize("live_tokens", [0, 1, 200, 3000])
+def test_hoppers_experts_with_blocks_from_none_to_full(on_hopper, form, live_tokens):
+    random = weights_in(form, on_hopper)
+    layer = random.moe(random.router(1280, 16, 2), 256, 1)
+    x, live = Activation(random.normal(3000, 1280)), torch.arange(3000).cuda() < live_tokens
+    got, wanted = (ops.moe(x, layer, live) for ops in (moe, twin_moe))
+    assert_rows_close(got, wanted, 2 * TOLERANCE[form])
+    assert torch.equal(got, moe.moe(x, layer, live))
+
+
+@pytest.mark.parametrize("form", ["fp8", "bfloat16"])
+def test_hoppers_silu_takes_gates_that_overflow_its_exponential(on_hopper, form):
+    random = weights_in(form, on_hopper)
+    x, weights = Activation(200 * random.normal(128, 256)), random.mlp(256, 256)
+    assert_rows_close(linear.mlp(x, weights), twin_linear.mlp(x, weights), TOLERANCE[form])

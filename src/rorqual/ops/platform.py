@@ -79,6 +79,11 @@ class Platform:
         return self.capability >= 89 or self.name in ("cpu", "gfx942", "gfx950")
 
     @cached_property
+    def has_gluon(self) -> bool:
+        """Whether the kernels written in Gluon, for Hopper, are used."""
+        return self.tuned and self.name == "sm90"
+
+    @cached_property
     def overlaps_launches(self) -> bool:
         """Programmatic dependent launch: a kernel may start while the one before it runs."""
         return self.capability >= 90

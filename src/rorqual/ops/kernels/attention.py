@@ -41,7 +41,7 @@ def latent_attention(
 
     on_trees, project, on_chunks = attend_trees, project_values, attend_chunks
     sizes = (rank, heads.rotary, layer.nope_dim, layer.value_dim, cache.element_size())
-    if platform().tuned and platform().name == "sm90" and sizes == (512, 64, 128, 128, 2):
+    if platform().has_gluon and sizes == (512, 64, 128, 128, 2):
         # Imported late, so that the portable kernels outlive a change to Gluon.
         from rorqual.ops.kernels import hopper_decode, hopper_prefill, hopper_project
 

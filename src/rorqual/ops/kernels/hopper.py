@@ -3,6 +3,8 @@
 One program stays on each processor and works through tiles of 128 tokens x 256 outputs. Four of
 its warps only load, and two groups of four multiply 64 tokens each: while one group scales what it
 has multiplied, the other has the tensor cores.
+
+A job is one tile, or where rows are short, a run of tiles for the same block of tokens.
 """
 
 import torch
@@ -18,14 +20,17 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.ops.batch import Activation
+from rorqual.ops.kernels import hopper_ring
 from rorqual.ops.kernels.copies import copy_gathered, copy_tile
+from rorqual.ops.kernels.hopper_ring import STAGES, stage_of
+from rorqual.ops.kernels.hopper_store import store, store_gated, swiglu
+from rorqual.ops.kernels.jobs import claim, claims
 from rorqual.ops.kernels.launch import launch, platform, wait_for_inputs
 from rorqual.ops.kernels.portable import locate
-from rorqual.ops.kernels.quantise import quantise_groups, swiglu
 from rorqual.ops.kernels.routing import Routes
 from rorqual.ops.weights import Linear
 
-STAGES = gl.constexpr(4)
+LEAST_STEPS = 8  # in a job, or claiming it would hold up the loads
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 _LAYOUTS = {size: gl.NVMMASharedLayout(128, 8 * size) for size in (1, 2)}
 
@@ -46,21 +51,23 @@ def multiply(
     target = out.values if out.quantised is None else out.quantised
     assert source is not None
     tables = (routes.order, routes.blocks, routes.filled) if routes else (None, None, None)
+    run = max(LEAST_STEPS * 128 // (inputs * layer.weight.itemsize), 1)
+    ragged = x_scale is not None and 0 < outputs % 256 <= 128  # the last tile has only one half
     launch(
         _multiply_many, (platform().processors,), source, x_scale, weight, layer.scale, target,
-        out.scale, *tables, rows, outputs, inputs, source.stride(0),
+        out.scale, *tables, claims(target.device), rows, outputs, inputs, source.stride(0),
         0 if x_scale is None else source.shape[0], 0 if out.scale is None else target.shape[0],
-        rows // x.values.shape[0], gated, layer.power_of_two_scales, _DTYPES[x.values.dtype],
-        num_warps=4, maxnreg=168,
+        rows // x.values.shape[0], run, gated, ragged, layer.power_of_two_scales,
+        _DTYPES[x.values.dtype], num_warps=4, maxnreg=168,
     )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["rows"])
 def _multiply_many(
-    x, x_scale, weight, weight_scale, out, out_scale, order, blocks, filled,
+    x, x_scale, weight, weight_scale, out, out_scale, order, blocks, filled, claims,
     rows, outputs, inputs, x_stride, x_scale_stride, out_scale_stride,
-    ROWS_PER_X: gl.constexpr, GATED: gl.constexpr, POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr,
-    PDL: gl.constexpr,
+    ROWS_PER_X: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr, RAGGED: gl.constexpr,
+    POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     STEP: gl.constexpr = weight.block_type.shape[1]
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
@@ -68,22 +75,18 @@ def _multiply_many(
     weights = gl.allocate_shared_memory(weight.dtype, [2 * STAGES, 128, STEP], weight.layout)
     x_scales = gl.allocate_shared_memory(gl.float32, [STAGES, 128], PLAIN)
     weight_scales = gl.allocate_shared_memory(gl.float32, [STAGES, 128], PLAIN)
-    loaded = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(loaded.index(stage), 129)  # each loading thread, and the weights' bytes
-        mbarrier.init(freed.index(stage), 2)
+    ring = hopper_ring.make()
     wait_for_inputs(PDL)
     count = gl.cdiv(rows, 128) if filled is None else gl.load(filled)
-    ring = (xs, weights, x_scales, weight_scales, loaded, freed)
-    work = (count, gl.cdiv(outputs, 256), inputs // STEP, rows, outputs)
+    stages = (xs, weights, x_scales, weight_scales)
+    work = (count, gl.cdiv(outputs, 256 * RUN), inputs // STEP, rows, outputs)
     source = (x, x_scale, weight, weight_scale, x_stride, x_scale_stride)
-    target = (out, out_scale, out_scale_stride)
+    target, both = (out, out_scale, out_scale_stride), (ring, stages, work)
     gl.warp_specialize(
         [
-            (_compute, (ring, work, order, blocks, target, 0, GATED, POWER_OF_TWO, DTYPE)),
-            (_compute, (ring, work, order, blocks, target, 64, GATED, POWER_OF_TWO, DTYPE)),
-            (_load, (ring, work, order, blocks, source, ROWS_PER_X, GATED)),
+            (_compute, (both, order, blocks, target, 0, RUN, GATED, RAGGED, POWER_OF_TWO, DTYPE)),
+            (_compute, (both, order, blocks, target, 64, RUN, GATED, RAGGED, POWER_OF_TWO, DTYPE)),
+            (_load, (both, order, blocks, claims, source, ROWS_PER_X, RUN, GATED)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[224, 56],
@@ -91,104 +94,139 @@ def _multiply_many(
 
 
 @gluon.jit
-def _rows_of(block, nth, order, blocks, rows):
-    """The rows at places `nth` of a block, and which of those places are used."""
-    if order is None:
-        row = block * 128 + nth
-        used = row < rows
-    else:
-        row = gl.load(order + block * 128 + nth)
-        used = nth < gl.load(blocks + 2 * block + 1)
-    return row, used
+def _job(job, work, blocks, RUN: gl.constexpr):
+    """Its block, how many rows that holds, its first tile, and how many tiles it has."""
+    count, runs, _, rows, outputs = work
+    block, run = locate(job, count, runs, 8 if blocks is None else 1)
+    size = rows - block * 128 if blocks is None else gl.load(blocks + 2 * block + 1)
+    tiles = 1 if RUN == 1 else gl.minimum(gl.cdiv(outputs, 256) - run * RUN, RUN)
+    return block, size, run * RUN, tiles
 
 
 @gluon.jit
-def _load(ring, work, order, blocks, source, ROWS_PER_X: gl.constexpr, GATED: gl.constexpr):
+def _rows_of(block, size, nth, order):
+    """The rows at places `nth` of a block, and which of those places are used."""
+    row = block * 128 + nth
+    return row if order is None else gl.load(order + row), nth < size
+
+
+@gluon.jit
+def _load(
+    both, order, blocks, claims, source,
+    ROWS_PER_X: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr,
+):  # fmt: skip
     x, x_scale, weight, weight_scale, x_stride, x_scale_stride = source
-    xs, weights, x_scales, weight_scales, loaded, freed = ring
-    count, tiles, steps, rows, outputs = work
+    ring, stages, work = both
+    xs, weights, x_scales, weight_scales = stages
+    count, runs, steps, _, outputs = work
     STEP: gl.constexpr = weight.block_type.shape[1]
     WIDE: gl.constexpr = gl.BlockedLayout([1, STEP // 8], [4, 8], [4, 1], [1, 0])
     nth = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
     channel = gl.arange(0, STEP, gl.SliceLayout(0, WIDE))[None, :]
-    turn = 0
-    for index in range(gl.program_id(0), count * tiles, gl.num_programs(0)):
-        block, tile = locate(index, count, tiles, 8 if order is None else 1)
+    turn, job = 0, gl.program_id(0)
+    while job < count * runs:
+        block, size, first_tile, tiles = _job(job, work, blocks, RUN)
         expert = 0 if order is None else gl.load(blocks + 2 * block)
-        first = tile * (128 if GATED else 256)
-        second = first + (outputs // 2 if GATED else 128)
-        row, used = _rows_of(block, gl.arange(0, 128, gl.SliceLayout(1, WIDE)), order, blocks, rows)
+        row, used = _rows_of(block, size, gl.arange(0, 128, gl.SliceLayout(1, WIDE)), order)
         lines = x + (row // ROWS_PER_X).to(gl.int64)[:, None] * x_stride + channel
         if weight_scale is not None:
-            scale_row, scale_used = _rows_of(block, nth, order, blocks, rows)
+            scale_row, scaled = _rows_of(block, size, nth, order)
             by_token = x_scale + scale_row // ROWS_PER_X
-            # Each half's scale, repeated for 64 tokens.
-            band = gl.minimum(gl.where(nth < 64, first, second), outputs - 1) // 128
-            by_half = weight_scale + (expert * gl.cdiv(outputs, 128) + band) * steps
-        for step in range(steps):
-            stage = turn % STAGES
-            ready = loaded.index(stage)
-            mbarrier.wait(freed.index(stage), (turn // STAGES & 1) ^ 1)
-            mbarrier.expect(ready, 2 * weight.block_type.nbytes)
-            for half in gl.static_range(2):
-                corner = [expert * outputs + (second if half else first), step * STEP]
-                copy_tile(weight, corner, ready, weights.index(2 * stage + half))
-            copy_gathered(xs.index(stage), lines + step * STEP, used[:, None])
-            if weight_scale is not None:
-                copy_gathered(x_scales.index(stage), by_token + step * x_scale_stride, scale_used)
-                copy_gathered(weight_scales.index(stage), by_half + step)
-            async_copy.mbarrier_arrive(ready, increment_count=False)
-            turn += 1
+        hopper_ring.announce(ring, turn, job, LAST=False)
+        for done in range(tiles):
+            first = (first_tile + done) * (128 if GATED else 256)
+            second = first + (outputs // 2 if GATED else 128)
+            if weight_scale is not None:  # each half's, repeated for 64 tokens
+                band = gl.minimum(gl.where(nth < 64, first, second), outputs - 1) // 128
+                by_half = weight_scale + (expert * gl.cdiv(outputs, 128) + band) * steps
+            for step in range(steps):
+                stage, ready = stage_of(turn), hopper_ring.take(ring, turn)
+                mbarrier.expect(ready, 2 * weight.block_type.nbytes)
+                for half in gl.static_range(2):
+                    corner = [expert * outputs + (second if half else first), step * STEP]
+                    copy_tile(weight, corner, ready, weights.index(2 * stage + half))
+                copy_gathered(xs.index(stage), lines + step * STEP, used[:, None])
+                if weight_scale is not None:
+                    copy_gathered(x_scales.index(stage), by_token + step * x_scale_stride, scaled)
+                    copy_gathered(weight_scales.index(stage), by_half + step)
+                async_copy.mbarrier_arrive(ready, increment_count=False)
+                turn += 1
+        job = claim(claims, count * runs)
+    hopper_ring.announce(ring, turn, job, LAST=True)
 
 
 @gluon.jit
 def _compute(
-    ring, work, order, blocks, target,
-    OFFSET: gl.constexpr, GATED: gl.constexpr, POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr,
+    both, order, blocks, target, OFFSET: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr,
+    RAGGED: gl.constexpr, POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr,
 ):  # fmt: skip
-    out, out_scale, out_scale_stride = target
-    xs, weights, x_scales, weight_scales, loaded, freed = ring
-    count, tiles, steps, rows, outputs = work
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, xs.shape[2] // 4])
-    BY_TOKEN: gl.constexpr = gl.SliceLayout(1, MMA)
+    ring, stages, work = both
+    count, runs, steps, _, outputs = work
+    STEP: gl.constexpr = stages[0].shape[2]
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, STEP // 4])
+    nth = OFFSET + gl.arange(0, 64, gl.SliceLayout(1, MMA))
     turn = 0
-    for index in range(gl.program_id(0), count * tiles, gl.num_programs(0)):
-        block, tile = locate(index, count, tiles, 8 if order is None else 1)
-        nth = OFFSET + gl.arange(0, 64, BY_TOKEN)
-        row, used = _rows_of(block, nth, order, blocks, rows)
-        first, second = gl.zeros([64, 128], gl.float32, MMA), gl.zeros([64, 128], gl.float32, MMA)
-        for _ in range(steps):
-            stage = turn % STAGES
-            mbarrier.wait(loaded.index(stage), turn // STAGES & 1)
-            x = xs.index(stage).slice(OFFSET, 64)
-            one = weights.index(2 * stage).permute((1, 0))
-            other = weights.index(2 * stage + 1).permute((1, 0))
-            if xs.dtype.is_fp8():
-                part = warpgroup_mma(x, one, gl.zeros_like(first), use_acc=False, is_async=True)
-                by_token = x_scales.index(stage).slice(OFFSET, 64).load(BY_TOKEN)
-                first_scale = by_token * weight_scales.index(stage).slice(0, 64).load(BY_TOKEN)
-                second_scale = by_token * weight_scales.index(stage).slice(64, 64).load(BY_TOKEN)
-                part = warpgroup_mma_wait(0, (part,))
-                first = _add_scaled(first, part, first_scale)
-                part = warpgroup_mma(x, other, part, use_acc=False)
-                mbarrier.arrive(freed.index(stage))
-                second = _add_scaled(second, part, second_scale)
+    job = hopper_ring.next_job(ring, turn)
+    while job < count * runs:
+        block, size, first_tile, tiles = _job(job, work, blocks, RUN)
+        row, used = _rows_of(block, size, nth, order)
+        for done in range(tiles):
+            tile = first_tile + done
+            if OFFSET > 0 and size <= OFFSET:  # none of the rows is this group's
+                for step in range(steps):
+                    hopper_ring.wait(ring, turn + step)
+                    hopper_ring.free(ring, turn + step)
+            elif RAGGED and tile * 256 + 128 >= outputs:
+                only = _products(ring, stages, turn, steps, OFFSET, MMA, 1)[0]
+                store(target[0], only, row, used, tile * 256, outputs)
             else:
-                one = warpgroup_mma(x, one, first, is_async=True)
-                other = warpgroup_mma(x, other, second, is_async=True)
-                first, second = warpgroup_mma_wait(0, (one, other))
-                mbarrier.arrive(freed.index(stage))
-            turn += 1
+                first, second = _products(ring, stages, turn, steps, OFFSET, MMA, 2)
+                if GATED:
+                    result = swiglu(first, second, DTYPE)
+                    store_gated(target, result, row, used, tile, outputs // 2, POWER_OF_TWO, DTYPE)
+                else:
+                    store(target[0], first, row, used, tile * 256, outputs)
+                    store(target[0], second, row, used, tile * 256 + 128, outputs)
+            turn += steps
+        job = hopper_ring.next_job(ring, turn)
 
-        if GATED:
-            result = swiglu(first.to(DTYPE), second.to(DTYPE))
-            if out_scale is not None:
-                result, scale = quantise_groups(result, out.dtype.element_ty, POWER_OF_TWO)
-                gl.store(out_scale + tile * out_scale_stride + row, scale, used)
-            _store(out, result, row, used, tile * 128, outputs // 2)
+
+@gluon.jit
+def _products(
+    ring, stages, start, steps, OFFSET: gl.constexpr, MMA: gl.constexpr, HALVES: gl.constexpr
+):
+    """A tile's two halves, or just its first. FP8 sees to the ring while a product runs."""
+    xs, weights, x_scales, weight_scales = stages
+    BY_TOKEN: gl.constexpr = gl.SliceLayout(1, MMA)
+    first, second = gl.zeros([64, 128], gl.float32, MMA), gl.zeros([64, 128], gl.float32, MMA)
+    hopper_ring.wait(ring, start)
+    for step in range(steps):
+        turn = start + step
+        stage = stage_of(turn)
+        x = xs.index(stage).slice(OFFSET, 64)
+        one = weights.index(2 * stage).permute((1, 0))
+        other = weights.index(2 * stage + 1).permute((1, 0))
+        if xs.dtype.is_fp8():
+            part = warpgroup_mma(x, one, gl.zeros_like(first), use_acc=False, is_async=True)
+            hopper_ring.free(ring, turn - 1, step > 0)
+            by_token = x_scales.index(stage).slice(OFFSET, 64).load(BY_TOKEN)
+            first_scale = by_token * weight_scales.index(stage).slice(0, 64).load(BY_TOKEN)
+            second_scale = by_token * weight_scales.index(stage).slice(64, 64).load(BY_TOKEN)
+            part = warpgroup_mma_wait(0, (part,))
+            first = _add_scaled(first, part, first_scale)
+            if HALVES == 2:
+                part = warpgroup_mma(x, other, part, use_acc=False, is_async=True)
+            hopper_ring.wait(ring, turn + 1, step + 1 < steps)
+            if HALVES == 2:
+                second = _add_scaled(second, warpgroup_mma_wait(0, (part,)), second_scale)
         else:
-            _store(out, first, row, used, tile * 256, outputs)
-            _store(out, second, row, used, tile * 256 + 128, outputs)
+            one = warpgroup_mma(x, one, first, is_async=True)
+            other = warpgroup_mma(x, other, second, is_async=True)
+            first, second = warpgroup_mma_wait(0, (one, other))
+            hopper_ring.free(ring, turn, step + 1 < steps)
+            hopper_ring.wait(ring, turn + 1, step + 1 < steps)
+    hopper_ring.free(ring, start + steps - 1)
+    return first, second
 
 
 @gluon.jit
@@ -202,22 +240,3 @@ def _add_scaled(total, part, scale):
         False,
         1,
     )
-
-
-@gluon.jit
-def _store(out, result, row, used, start, width):
-    WIDE: gl.constexpr = _wide(out.dtype.element_ty.primitive_bitwidth)
-    result = gl.convert_layout(result.to(out.dtype.element_ty), WIDE)
-    row = gl.convert_layout(gl.where(used, row, -1), gl.SliceLayout(1, WIDE))[:, None]
-    column = start + gl.arange(0, 128, gl.SliceLayout(0, WIDE))[None, :]
-    gl.store(out + row.to(gl.int64) * width + column, result, (row >= 0) & (column < width))
-
-
-@gluon.constexpr_function
-def _wide(bits):
-    """Eight threads span 128 bytes of a row, and a warp has the 16 rows that it multiplied."""
-    each = 128 // bits
-    columns = [[0, 1 << i] for i in range(7) if not each <= 1 << i < 8 * each]
-    threads = [[0, each], [0, 2 * each], [0, 4 * each], [1, 0], [2, 0]]
-    warps = [[16, 0], [32, 0]]
-    return gl.DistributedLinearLayout([*columns, [4, 0], [8, 0]], threads, warps, [], [64, 128])

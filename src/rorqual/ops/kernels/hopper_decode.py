@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda.libdevice import fast_log2f
 
 from rorqual.ops.batch import Batch, Trees
+from rorqual.ops.kernels.copies import copy_gathered
 from rorqual.ops.kernels.decode import PER_STEP, Heads
 from rorqual.ops.kernels.launch import launch, platform, start_next, wait_for_inputs
 from rorqual.ops.kernels.split_kv import LOG2_E, LOWEST, Pieces, find_run, record_span, tile_keys
@@ -144,8 +145,8 @@ def _copy(latent, rotary, source, wanted, loaded):
     """Starts copying rows of 512 + 64 channels. Those not wanted become zeros."""
     CHANNELS: gl.constexpr = gl.SliceLayout(0, source.type.layout)
     channel, turn = gl.arange(0, RANK, CHANNELS), RANK + gl.arange(0, ROTARY, CHANNELS)
-    async_copy.async_copy_global_to_shared(latent, source + channel[None, :], wanted)
-    async_copy.async_copy_global_to_shared(rotary, source + turn[None, :], wanted)
+    copy_gathered(latent, source + channel[None, :], wanted)
+    copy_gathered(rotary, source + turn[None, :], wanted)
     async_copy.mbarrier_arrive(loaded, increment_count=False)
 
 

@@ -9,7 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
-    tma,
     warpgroup_mma,
     warpgroup_mma_wait,
 )
@@ -17,12 +16,15 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from rorqual.ops.batch import Activation
 from rorqual.ops.kernels.absorb import destination
+from rorqual.ops.kernels.copies import copy_tile
+from rorqual.ops.kernels.jobs import claim, claims, tell, told
 from rorqual.ops.kernels.launch import launch, platform, wait_for_inputs
 from rorqual.ops.kernels.prefill import TILE, Gathered, Pass
 from rorqual.ops.kernels.quantise import quantise_groups
 from rorqual.ops.kernels.split_kv import LOG2_E, LOWEST
 
 DIM, ROTARY = gl.constexpr(128), gl.constexpr(64)  # DIM is both a key's own part and a value
+_CACHED_BYTES = 8 << 20  # of keys and values, that stay in L2 while their heads attend
 _LAYOUT = gl.NVMMASharedLayout(128, 16)
 # The buffers, each with a barrier for full and one for free. Keys and values have two stages.
 KEYS, VALUES, QUERIES = gl.constexpr(0), gl.constexpr(2), gl.constexpr(4)
@@ -45,11 +47,13 @@ def attend_chunks(
         return TensorDescriptor(x, [len(x), columns], [x.stride(0), 1], shape, _LAYOUT)
 
     width, count = q.shape[1] * q.shape[2], len(work.query_tiles)
+    fitting = max(_CACHED_BYTES // (work.keys * 2 * DIM.value * q.element_size()), 1)
+    together = max(n for n in range(1, min(fitting, len(heads)) + 1) if len(heads) % n == 0)
     launch(
         _flash_hopper, (min(platform().processors, count * len(heads)),),
         tiles(q, width, DIM), tiles(q, width, ROTARY), tiles(seen.keys, seen.keys.stride(0), DIM),
         tiles(seen.shared, ROTARY.value, ROTARY), work.query_tiles, count,
-        heads.start, len(heads), len(heads) if len(heads) % 32 else 32,
+        heads.start, len(heads), together, claims(q.device),
         softmax_scale * LOG2_E, *destination(out),
         HEADS=q.shape[1], POWER_OF_TWO=power_of_two, num_warps=4, maxnreg=168,
     )  # fmt: skip
@@ -57,7 +61,7 @@ def attend_chunks(
 
 @gluon.jit(do_not_specialize=["tiles", "first_head", "heads", "together"])
 def _flash_hopper(
-    q_plain, q_rotated, expanded, shared, query_tiles, tiles, first_head, heads, together,
+    q_plain, q_rotated, expanded, shared, query_tiles, tiles, first_head, heads, together, claims,
     scale, out, out_scales, scale_stride,
     HEADS: gl.constexpr, POWER_OF_TWO: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
@@ -66,6 +70,7 @@ def _flash_hopper(
     loaded = gl.allocate_shared_memory(gl.int64, [5, 1], mbarrier.MBarrierLayout())
     freed = gl.allocate_shared_memory(gl.int64, [5, 1], mbarrier.MBarrierLayout())
     turns = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    note = gl.allocate_shared_memory(gl.int32, [1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     for buffer in gl.static_range(5):
         mbarrier.init(loaded.index(buffer), 1)
         mbarrier.init(freed.index(buffer), 2)
@@ -74,12 +79,12 @@ def _flash_hopper(
     wait_for_inputs(PDL)
     buffers = (plain, rotated, loaded, freed)
     work = (query_tiles, tiles, first_head, heads, together)
-    common = (buffers, turns, work, scale)
+    common = (buffers, note, turns, work, scale)
     gl.warp_specialize(
         [
             (_compute, (common, out, out_scales, scale_stride, 0, HEADS, POWER_OF_TWO)),
             (_compute, (common, out, out_scales, scale_stride, 1, HEADS, POWER_OF_TWO)),
-            (_load, (buffers, work, q_plain, q_rotated, expanded, shared)),
+            (_load, (buffers, note, work, claims, q_plain, q_rotated, expanded, shared)),
         ],
         [4, 1],
         [232, 40],
@@ -87,58 +92,55 @@ def _flash_hopper(
 
 
 @gluon.jit
-def _jobs(work):
-    """How many tiles of one head's queries this program takes."""
-    _, tiles, _, heads, _ = work
-    rounds = tiles * heads // gl.num_programs(0)
-    return rounds + (_job_index(rounds) < tiles * heads).to(gl.int32)
-
-
-@gluon.jit
-def _job_index(nth):
-    """Jobs get shorter, so they are dealt forwards and then backwards."""
-    program, programs = gl.program_id(0), gl.num_programs(0)
-    return nth * programs + gl.where(nth % 2 == 0, program, programs - 1 - program)
-
-
-@gluon.jit
-def _job(work, nth):
-    """A few heads go `together`, so that programs meet each other's keys in the L2 cache.
-
-    Every other such group starts from its shortest tile, so that lengths change smoothly.
-    """
+def _job(work, job):
+    """A tile of one head's queries. A few heads go `together`, from their longest tile down."""
     query_tiles, tiles, _, _, together = work
-    index = _job_index(nth)
-    group, tile = index // together // tiles, index // together % tiles
-    head = group * together + index % together
-    row = query_tiles + 4 * gl.where(group % 2 == 0, tile, tiles - 1 - tile)
+    row = query_tiles + 4 * (job // together % tiles)
+    head = job // together // tiles * together + job % together
     return head, gl.load(row), gl.load(row + 1), gl.load(row + 2), gl.load(row + 3)
 
 
 @gluon.jit
-def _load(buffers, work, q_plain, q_rotated, expanded, shared):
+def _load(buffers, note, work, claims, q_plain, q_rotated, expanded, shared):
     plain, rotated, loaded, freed = buffers
     WHOLE: gl.constexpr = expanded.block_type.nbytes + shared.block_type.nbytes
-    step = 0
-    for nth in range(_jobs(work)):
-        head, token, count, first, first_key = _job(work, nth)
+    job, jobs, nth, step = gl.program_id(0), work[1] * work[3], 0, 0
+    while job < jobs:
+        head, token, count, first, first_key = _job(work, job)
         column = (work[2] + head) * (DIM + ROTARY)
-        ready = _claim(loaded, freed, QUERIES, nth, WHOLE)
-        tma.async_copy_global_to_shared(q_plain, [token, column], ready, plain.index(QUERIES))
-        tma.async_copy_global_to_shared(q_rotated, [token, column + DIM], ready, rotated.index(2))
+        _announce(freed, note, nth, job)
+        ready = _take(loaded, freed, QUERIES, nth, WHOLE)
+        copy_tile(q_plain, [token, column], ready, plain.index(QUERIES))
+        copy_tile(q_rotated, [token, column + DIM], ready, rotated.index(2))
         for key in range(first_key, first_key + first + count, TILE):
             stage, column = step % 2, head * 2 * DIM
-            ready = _claim(loaded, freed, KEYS + stage, step // 2, WHOLE)
-            tma.async_copy_global_to_shared(expanded, [key, column], ready, plain.index(stage))
-            tma.async_copy_global_to_shared(shared, [key, 0], ready, rotated.index(stage))
-            ready = _claim(loaded, freed, VALUES + stage, step // 2, expanded.block_type.nbytes)
+            ready = _take(loaded, freed, KEYS + stage, step // 2, WHOLE)
+            copy_tile(expanded, [key, column], ready, plain.index(stage))
+            copy_tile(shared, [key, 0], ready, rotated.index(stage))
+            ready = _take(loaded, freed, VALUES + stage, step // 2, expanded.block_type.nbytes)
             values = plain.index(VALUES + stage)
-            tma.async_copy_global_to_shared(expanded, [key, column + DIM], ready, values)
+            copy_tile(expanded, [key, column + DIM], ready, values)
             step += 1
+        job, nth = claim(claims, jobs), nth + 1
+    _announce(freed, note, nth, job)
+    mbarrier.arrive(loaded.index(QUERIES))
 
 
 @gluon.jit
-def _claim(loaded, freed, buffer, uses, BYTES: gl.constexpr):
+def _announce(freed, note, nth, job):
+    """A job's note travels with its queries."""
+    mbarrier.wait(freed.index(QUERIES), (nth & 1) ^ 1)
+    tell(note, job)
+
+
+@gluon.jit
+def _announced(loaded, note, nth):
+    mbarrier.wait(loaded.index(QUERIES), nth & 1)
+    return told(note)
+
+
+@gluon.jit
+def _take(loaded, freed, buffer, uses, BYTES: gl.constexpr):
     """Waits until a buffer is free, and gives the barrier that a copy into it signals."""
     mbarrier.wait(freed.index(buffer), (uses & 1) ^ 1)
     mbarrier.expect(loaded.index(buffer), BYTES)
@@ -150,18 +152,18 @@ def _compute(
     common, out, out_scales, scale_stride,
     GROUP: gl.constexpr, HEADS: gl.constexpr, POWER_OF_TWO: gl.constexpr,
 ):  # fmt: skip
-    buffers, turns, work, scale = common
+    buffers, note, turns, work, scale = common
     plain, _, loaded, freed = buffers
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16])
     LEFT: gl.constexpr = gl.DotOperandLayout(0, MMA, 2)
     row = 64 * GROUP + gl.arange(0, 64, gl.SliceLayout(1, MMA))
-    step = 0
-    for nth in range(_jobs(work)):
-        head, token, count, first, _first_key = _job(work, nth)
+    nth, step = 0, 0
+    job = _announced(loaded, note, nth)
+    while job < work[1] * work[3]:
+        head, token, count, first, _first_key = _job(work, job)
         tiles, diagonal = gl.cdiv(first + count, TILE), gl.maximum((first + 1) // TILE, 1)
         top = gl.full([64], LOWEST, gl.float32, gl.SliceLayout(1, MMA))
         total = gl.zeros([64, DIM], gl.float32, MMA)
-        mbarrier.wait(loaded.index(QUERIES), nth & 1)
         score = _start_scores(buffers, turns, step, GROUP, MMA)
         mbarrier.arrive(turns.index(1 - GROUP))
         score = warpgroup_mma_wait(0, (score,))
@@ -200,6 +202,8 @@ def _compute(
         channel = gl.arange(0, DIM, gl.SliceLayout(0, WIDE))[None, :]
         target = out + ((token + wide_row).to(gl.int64) * HEADS + head) * DIM + channel
         gl.store(target, gl.convert_layout(total.to(out.dtype.element_ty), WIDE), wide_row < count)
+        nth += 1
+        job = _announced(loaded, note, nth)
 
 
 @gluon.jit

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from rorqual.ops.batch import Activation
 from rorqual.ops.kernels.absorb import destination, load_up, store_head
+from rorqual.ops.kernels.copies import copy_gathered
 from rorqual.ops.kernels.launch import launch, platform, start_next, wait_for_inputs
 from rorqual.ops.kernels.split_kv import LOWEST, Pieces
 from rorqual.ops.weights import LatentAttention, Linear
@@ -104,7 +105,7 @@ def _fetch(stage, source, piece):
     row, exists = first_row + piece * stride, piece < count
     entry = outputs + row.to(gl.int64)[:, None] * RANK
     channel = gl.arange(0, RANK, gl.SliceLayout(0, entry.type.layout))
-    async_copy.async_copy_global_to_shared(stage, entry + channel[None, :], exists[:, None])
+    copy_gathered(stage, entry + channel[None, :], exists[:, None])
     async_copy.commit_group()
     return gl.load(log_masses + row, exists, -float("inf"))
 

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.kernels.launch import launch, platform, start_next, wait_for_inputs
-from rorqual.ops.kernels.tiles import SMALLEST_BLOCK, bucket, largest_block
+from rorqual.ops.kernels.tiles import SMALLEST_BLOCK, block_for, bucket
 from rorqual.ops.weights import Moe
 
 # Ranks are compared as integers, which order NaNs too. These two lie below every expert's.
@@ -51,7 +51,7 @@ def route(logits: Tensor, layer: Moe, live: Tensor) -> Routes:
         router.sigmoid, router.normalise, bucket(stack), num_warps=1,
     )  # fmt: skip
     each = bucket(tokens) * router.top_k / routed  # an expert's tokens, if routing is even
-    block = min(max(bucket(int(2 * each) or 1), SMALLEST_BLOCK), largest_block(platform()))
+    block = block_for(each, platform())
     expected = int(len(layer.held) * max(min(each, 1), each / block)) + layer.shared
     routes = Routes(experts, weights, block, max(expected, 1))
     if counts is None:

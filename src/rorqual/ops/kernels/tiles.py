@@ -105,7 +105,7 @@ def suits_hopper(problem: Problem, platform: Platform) -> bool:
 
 
 def _has_gluon(problem: Problem, platform: Platform) -> bool:
-    return platform.tuned and platform.name == "sm90" and problem.bits < 32
+    return platform.has_gluon and problem.bits < 32
 
 
 def portable_tile(problem: Problem, platform: Platform) -> Tile:
@@ -153,6 +153,14 @@ def _solves(problem: Problem, tile: Tile, platform: Platform) -> bool:
     if tile == Tile("hopper"):
         return suits_hopper(problem, platform)
     return tile == Tile("torch") and problem.bits > 8 and not problem.block
+
+
+def block_for(each: float, platform: Platform) -> int:
+    """The most picks in a block, where even routing gives `each` to an expert."""
+    block = max(bucket(int(2 * each)), SMALLEST_BLOCK)
+    if block == 64 and platform.has_gluon:  # `hopper` takes only 128, and skips an empty half
+        return 128
+    return min(block, largest_block(platform))
 
 
 def largest_block(platform: Platform) -> int:
