@@ -74,13 +74,17 @@ def test_the_tuner_writes_the_fastest_of_the_tiles_that_give_the_right_answer(de
     random = RandomWeights(device, fp8=target.fp8_dtype)
     x, layer = Activation(random.normal(3, 512)), random.linear(128, 512)
     problem = Problem(8, 128, 512, False, 4)
-    default, wrong, *_, fastest = kernel_tuner.candidates(problem)
+    default, wrong, lucky, *_, fastest = kernel_tuner.candidates(problem)
 
     def call(_):
         return linear.linear(x, layer) * (2 if tiles.tile_for(problem, target) == wrong else 1)
 
-    times = {wrong: 1.0, fastest: 2.0, default: 3.0}
-    timer = lambda *_: times.get(tiles.tile_for(problem, target), 4.0)  # noqa: E731
+    times, once = {wrong: 1.0, fastest: 2.0, default: 3.0}, {lucky: 1.0}
+
+    def timer(*_):
+        tile = tiles.tile_for(problem, target)
+        return once.pop(tile, times.get(tile, 4.0))
+
     monkeypatch.setattr(kernel_tuner, "microseconds", timer)
     tiles.write_table(tiles.user_table(target.name), {"another": default})
     kernels.tune_cases([Case("small", 1000, 1000, True, lambda: {OURS: call})], None, False)

@@ -1,6 +1,7 @@
 """Finds the fastest tile for each matrix product in a case, timing the case as a whole."""
 
 from collections.abc import Iterator
+from statistics import median
 
 import torch
 from triton.errors import TritonError
@@ -21,6 +22,7 @@ SHAPES = {
           (128, 128, 8, 4), (256, 128, 8, 3)],
 }  # fmt: skip
 TOLERANCE = 0.03  # between a tile's result and the default's
+FINALISTS, ROUNDS = 3, 3
 NOISE = 0.998  # a tile must take less than this much of the default's time
 
 
@@ -35,7 +37,7 @@ def problems_of(call: Call) -> list[Problem]:
 def tune(
     call: Call, calls: int, done: dict[Problem, Tile]
 ) -> Iterator[tuple[Problem, dict[Tile, float]]]:
-    """The timings of each problem that is not yet done, with its default's first."""
+    """For each problem that is not yet done, the timings of its default and its best tiles."""
     target = platform()
     chosen = tiles.choices(target)
     problems = [problem for problem in problems_of(call) if problem not in done]
@@ -55,8 +57,19 @@ def tune(
                 continue
             if error < TOLERANCE:
                 timings[tile] = microseconds(call, calls)
+        finalists = [options[0], *sorted(timings, key=timings.__getitem__)[:FINALISTS]]
+        timings = _play_off(call, calls, problem, finalists)
         chosen[problem] = best(timings)
         yield problem, timings
+
+
+def _play_off(call: Call, calls: int, problem: Problem, finalists: list[Tile]) -> dict[Tile, float]:
+    """In turns, since a GPU at its power limit can drift by more than the tiles differ."""
+    times: dict[Tile, list[float]] = {tile: [] for tile in finalists}
+    for tile in list(times) * ROUNDS:
+        tiles.choices(platform())[problem] = tile
+        times[tile].append(microseconds(call, calls))
+    return {tile: median(each) for tile, each in times.items()}
 
 
 def _result(call: Call) -> torch.Tensor:
