@@ -3,7 +3,6 @@
 import os
 import signal
 from collections import Counter
-from pathlib import Path
 
 import pytest
 import torch
@@ -42,10 +41,17 @@ def test_two_ranks_share_the_card_over_gloo(layout):
 
 
 @pytest.fixture(scope="module")
-def over_nccl(tmp_path_factory):
+def kernel_cache(tmp_path_factory):
+    """Triton's, apart from that of the tests that run meanwhile."""
+    return tmp_path_factory.mktemp("kernels")
+
+
+@pytest.fixture(scope="module")
+def over_nccl(tmp_path_factory, kernel_cache):
     """A one-rank server with real NCCL groups, and a count of what its worker has done."""
     folder = tmp_path_factory.mktemp("notes")
-    with serve(*FLAGS, "--dist-backend", "nccl", env=faults("gpu_diary", folder)) as server:
+    env = faults("gpu_diary", folder) | {"TRITON_CACHE_DIR": str(kernel_cache)}
+    with serve(*FLAGS, "--dist-backend", "nccl", env=env) as server:
         yield server, lambda: Counter((folder / "diary").read_text().split())
 
 
@@ -58,7 +64,7 @@ def test_a_served_models_collectives_are_inside_its_graphs(over_nccl):
     assert diary()["replay"] > ready["replay"] + 30
 
 
-def test_ready_means_warm_and_kernels_outlive_a_restart(over_nccl):
+def test_ready_means_warm_and_kernels_outlive_a_restart(over_nccl, kernel_cache):
     server, diary = over_nccl
     compiled = diary()["compile"]
     sampled = {"prompt": GOLDEN["few-shot-0"]["prompt_token_ids"], "max_tokens": 20, "n": 3}
@@ -66,12 +72,11 @@ def test_ready_means_warm_and_kernels_outlive_a_restart(over_nccl):
         assert HTTP.post(f"{server.url}/v1/completions", json=sampled | more).status_code == 200
     assert diary()["compile"] == compiled > 0
 
-    cache = Path(os.environ.get("TRITON_CACHE_DIR", "~/.triton/cache")).expanduser()
-    cached = set(cache.iterdir())
+    cached = set(kernel_cache.iterdir())
     os.kill(server_info(server)["worker_pids"][0], signal.SIGKILL)
     eventually(lambda: server_info(server)["restarts"])
     check_golden(server, ["math-0"], exact=False)
-    assert set(cache.iterdir()) == cached
+    assert cached and set(kernel_cache.iterdir()) == cached
 
 
 def test_each_nccl_collective_is_replayed(monkeypatch):
