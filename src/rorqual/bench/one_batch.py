@@ -68,7 +68,7 @@ class Result(msgspec.Struct, kw_only=True):
 class Run:
     seconds: float
     accept_length: float
-    steady_token_seconds: float | None
+    steady_token_seconds: float | None = None
 
 
 async def time_batch(target: "Target", case: Case) -> Run:
@@ -120,18 +120,24 @@ async def measure(target: "Target", case: Case, warm_ups: int, repeats: int) -> 
         if case.output > 1:
             runs.append(await time_batch(target, case))
 
+    result = summarise(case, target.model_name, prefills, runs)
+    if deployment := target.deployment:
+        result.gpus = deployment.layout.ranks * deployment.layout.replicas
+        result.mtp = deployment.draft is not None
+    return result
+
+
+def summarise(case: Case, model: str, prefills: list[float], runs: list[Run]) -> Result:
+    """`prefills` holds the seconds of runs that stopped at the first token."""
     prefill = median(prefills)
     result = Result(
         **case._asdict(),
-        model=target.model_name,
+        model=model,
         prefill_ms=1e3 * prefill,
         prefill_tokens_per_second=case.batch * case.input / prefill,
         prefill_runs_s=prefills,
         total_runs_s=[run.seconds for run in runs],
     )
-    if deployment := target.deployment:
-        result.gpus = deployment.layout.ranks * deployment.layout.replicas
-        result.mtp = deployment.draft is not None
     if runs:
         result.accept_length = median(run.accept_length for run in runs)
         token = (median(result.total_runs_s) - prefill) / (case.output - 1)
