@@ -88,7 +88,7 @@ class Model:
         while not choice.finish_reason:
             size = rng.randint(1, 9) if rng else len(left)
             run, left = left[:size], left[size:]
-            choice.absorb(Output(1, run, finish=None if left else Finish(finish)))
+            choice.absorb([Output(1, run, finish=None if left else Finish(finish))])
             if choice.finish_reason or (rng and choice.has_news and rng.random() < 0.7):
                 deltas += choice.take()
         return joined(deltas)

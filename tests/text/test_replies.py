@@ -6,7 +6,10 @@ import random
 import msgspec
 import pytest
 
+from rorqual.engine.choice import Choice
 from rorqual.engine.params import Chat
+from rorqual.engine.reply import joined
+from rorqual.protocol.request import Finish, Output
 from rorqual.text.calls.format import Call
 from tests.text.pocket import EOS, Model, model, spelled_out, tool, user
 
@@ -46,6 +49,36 @@ def split_anywhere(name, text, rng):
         cut = 0 if position % 2 else rng.randint(0, len(part))
         tokens += spelled_out(part[:cut]) + tokenizer.encode(part[cut:])
     return tokens
+
+
+@pytest.mark.parametrize("name", ["r1", "distill-llama", "v3.2", "qwen3"])
+def test_a_backlog_of_steps_gives_the_reply_that_they_give_one_by_one(name):
+    def read(prepared, outputs, most):
+        choice, left = Choice(0, prepared, model(name).tokenizer, 1), outputs
+        while not choice.finish_reason:
+            size = rng.randint(1, most)
+            choice.absorb(left[:size])
+            left = left[size:]
+        reply = joined(choice.take())
+        return seen(reply), msgspec.structs.replace(reply, blocks=[])
+
+    rng, call = random.Random(3), written(CALLS[1:], name)
+    words = ["so ", "想 ✅", "\n", "\n\n", " <", "<think>", "</think>", "Q:", "of course", call]
+    stops = [[], [], ["\n\n"], ["Q:", "<t"], ["</think>"], ["\n of"]]
+    for _ in range(150):
+        prepared = prepare(
+            name,
+            rng.choice(["reasoning", "answer", "undecided"]),
+            rng.choice([TOOLS, []]),
+            rng.random() < 0.7,
+            stop=rng.choice(stops),
+            min_tokens=rng.choice([0, 9]),
+        )
+        text = "".join(rng.choices([*words, call[: rng.randrange(len(call))]], k=rng.randint(2, 9)))
+        tokens = split_anywhere(name, text, rng) + [EOS] * rng.randrange(2)
+        outputs = [Output(1, [token], 1) for token in tokens]
+        outputs[-1].finish = Finish("length")
+        assert read(prepared, outputs, 7) == read(prepared, outputs, 1), text
 
 
 @pytest.mark.parametrize("name", FORMATS)

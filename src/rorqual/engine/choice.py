@@ -49,26 +49,18 @@ class Choice:
         )
         self._delta = Reply(index=self._index)
 
-    def absorb(self, output: Output) -> None:
-        self._verify_steps += output.verify_steps
-        self._preemptions += output.preemptions
-        if output.cached_tokens is not None:
-            self.cached_tokens = output.cached_tokens
-        if output.prompt_logprobs:
-            self._delta.packed_prompt_logprobs += map(pack_logprob, output.prompt_logprobs)
-        for position, token in enumerate(output.tokens):
-            if output.logprobs:
-                self._delta.packed_logprobs.append(pack_logprob(output.logprobs[position]))
-            self._add(token)
-            if self.finish_reason:
-                return
-            if self.tokens == 1 and self.request.max_tokens > 1:
-                self._first = self._cut()  # clients time the first token by its own event
-                self.has_news = True
+    def absorb(self, outputs: list[Output]) -> None:
+        """Those of one step, or of several if this process has fallen behind."""
+        last = outputs[-1]
+        if (len(outputs) == 1 and len(last.tokens) < 2) or not self._add_plain(outputs):
+            for output in outputs:
+                self._add_each(output)
+                if self.finish_reason:
+                    return
         if len(self._delta.token_ids) >= self._interval:
             self.has_news = True
-        if finish := output.finish:
-            self.offer = output.offer
+        if finish := last.finish:
+            self.offer = last.offer
             self.finish(finish.reason, error=finish.message if finish.reason == "error" else None)
 
     def finish(
@@ -94,6 +86,42 @@ class Choice:
         if self.finish_reason or len(self._delta.token_ids) >= self._interval:
             deltas.append(self._cut())
         return deltas
+
+    def _add_plain(self, outputs: list[Output]) -> bool:
+        """All their tokens at once. Adds nothing, and returns False, if one of them stands out."""
+        thinking, request = self._thinking, self.request
+        if not self.tokens or request.logprobs:
+            return False
+        tokens = [token for output in outputs for token in output.tokens]
+        if thinking.end_id in tokens or thinking.exit_id in tokens:
+            return False
+        if not request.stop_token_ids.isdisjoint(tokens):
+            return False
+        if self._reader and not self._reader.feed_plain(tokens):
+            return False
+        self.tokens += len(tokens)
+        self._delta.token_ids += tokens
+        self._reasoning_tokens += len(tokens) * (thinking.phase == "reasoning")
+        self._verify_steps += sum([output.verify_steps for output in outputs])
+        self._preemptions += outputs[-1].preemptions
+        return True
+
+    def _add_each(self, output: Output) -> None:
+        self._verify_steps += output.verify_steps
+        self._preemptions += output.preemptions
+        if output.cached_tokens is not None:
+            self.cached_tokens = output.cached_tokens
+        if output.prompt_logprobs:
+            self._delta.packed_prompt_logprobs += map(pack_logprob, output.prompt_logprobs)
+        for position, token in enumerate(output.tokens):
+            if output.logprobs:
+                self._delta.packed_logprobs.append(pack_logprob(output.logprobs[position]))
+            self._add(token)
+            if self.finish_reason:
+                return
+            if self.tokens == 1 and self.request.max_tokens > 1:
+                self._first = self._cut()  # clients time the first token by its own event
+                self.has_news = True
 
     def _add(self, token: int) -> None:
         self.tokens += 1

@@ -103,6 +103,7 @@ class Metrics(Collector):
         if choice.tokens == tokens:
             self._first.observe(waited)
             self._count_prompt(choice)
+            self._between.observe(0, tokens - 1)  # they came with the first
         else:
             self._between.observe(waited / tokens, tokens)
 

@@ -7,6 +7,7 @@ import itertools
 import logging
 import random
 import time
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Self
 
@@ -52,6 +53,7 @@ class Service:
         self._ids = itertools.count(1)
         self._seeds = random.Random(self.config.random_seed)
         self._live: dict[int, tuple[Choice, Generation]] = {}
+        self._delivered = deque[list[Output]]()  # by step, until the loop gets to them
         self._queued: set[int] = set()  # online, and not heard from yet
         self._arriving = 0  # online calls being read, and sequences being prepared
         self._probe_id: int | None = None
@@ -61,8 +63,9 @@ class Service:
         loop = asyncio.get_running_loop()
 
         def deliver(outputs: list[Output]) -> None:
+            self._delivered.append(outputs)
             with contextlib.suppress(RuntimeError):  # the loop has closed, and nobody is waiting
-                loop.call_soon_threadsafe(self._dispatch, outputs)
+                loop.call_soon_threadsafe(self._dispatch)
 
         await self._role.open()
         self.backend.start(deliver)
@@ -210,41 +213,50 @@ class Service:
         )
         return replace(prepared, request=request)
 
-    def _dispatch(self, outputs: list[Output]) -> None:
+    def _dispatch(self) -> None:
+        """Takes all the steps that wait a request at a time, so a backlog makes tokens cheaper."""
+        if not self._delivered:
+            return
         now = self.heard_at = time.monotonic()
+        by_request = defaultdict[int, list[Output]](list)
+        for _ in range(len(self._delivered)):
+            for output in self._delivered.popleft():
+                by_request[output.id].append(output)
         cut_short, tokens = [], 0
-        for output in outputs:
-            if not (entry := self._live.get(output.id)):
-                if output.finish and output.id == self._probe_id:
+        for request_id, outputs in by_request.items():
+            finish = outputs[-1].finish
+            if not (entry := self._live.get(request_id)):
+                if finish and request_id == self._probe_id:
                     self._probe_id = None
                 continue
             choice, generation = entry
             before = choice.tokens
             try:
-                choice.absorb(output)
+                choice.absorb(outputs)
             except Exception as error:  # the step's other requests still get their tokens
                 log.exception("a reply could not be processed")
                 choice.fail(f"the reply could not be processed: {error!r}")
             if not before:
-                self._started(output, choice, generation.tally, now)
+                self._started(outputs, choice, generation.tally, now)
             if new := choice.tokens - before:
                 tokens += new
                 self.metrics.heard(choice, new, now)
-            generation.notify(output.id, choice)
+            generation.notify(request_id, choice)
             if choice.finish_reason:
-                self._ended(output.id)
-                if not output.finish:
-                    cut_short.append(output.id)
+                self._ended(request_id)
+                if not finish:
+                    cut_short.append(request_id)
         self.metrics.stepped(tokens, now)
         if cut_short:
             self.backend.abort(cut_short)
 
-    def _started(self, output: Output, choice: Choice, tally: Tally, now: float) -> None:
-        self._queued.discard(output.id)
-        if output.queue_seconds is not None:
-            self.metrics.queued.observe(output.queue_seconds)
-            if tally.queue_seconds is None:
-                tally.queue_seconds = output.queue_seconds
+    def _started(self, outputs: list[Output], choice: Choice, tally: Tally, now: float) -> None:
+        self._queued.discard(choice.request.id)
+        for output in outputs:
+            if output.queue_seconds is not None:
+                self.metrics.queued.observe(output.queue_seconds)
+                if tally.queue_seconds is None:
+                    tally.queue_seconds = output.queue_seconds
         if choice.tokens and not tally.first_token_at:
             tally.first_token_at = now
 

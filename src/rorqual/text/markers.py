@@ -43,6 +43,10 @@ class MarkerScanner:
         self._markers = markers
         self._held = ""
 
+    @property
+    def is_holding(self) -> bool:
+        return bool(self._held)
+
     def feed(self, token: int, text: str) -> list[Found]:
         markers = self._markers
         if token in markers.tokens:

@@ -71,6 +71,8 @@ class ReplyReader:
         if tools:
             hidden = hidden.difference(tools.markers.tokens)
         self._detokenizer = Detokenizer(tokenizer, hidden)
+        self._marker_ids = {reading.thinking.end_id, reading.thinking.exit_id}
+        self._marker_ids.update(tools.markers.tokens if tools else ())
 
         self._answer: _StoppingSink | None = None
         if reading.separate_reasoning:
@@ -102,6 +104,16 @@ class ReplyReader:
         if self._answer:
             self.matched = self._answer.stops.matched or self.matched
 
+    def feed_plain(self, tokens: list[int]) -> bool:
+        """Takes tokens after the first all at once, which is much quicker, unless it might matter
+        where each of them ends. Then it takes none, and returns False."""
+        if not self._marker_ids.isdisjoint(tokens):
+            return False
+        if (text := self._detokenizer.feed_if(tokens, self._is_plain)) is None:
+            return False
+        self._show(_NO_TOKEN, text)
+        return True
+
     def finish(self, *, cut_short: bool) -> None:
         """Shows what was held back, in which a stop may yet be found."""
         if not self.matched:
@@ -113,6 +125,13 @@ class ReplyReader:
         if self._answer:
             self._answer.flush()
             self.matched = self._answer.stops.matched or self.matched
+
+    def _is_plain(self, text: str) -> bool:
+        if START in text or (self._stops and not self._stops.ignores(text)):
+            return False
+        if self._answer and self._parser and self._parser.thinking.phase != "reasoning":
+            return self._answer.stops.ignores(text) and not self._parser.is_holding
+        return True
 
     def _show_all(self, pieces: list[Piece]) -> None:
         for token, text in pieces:
@@ -155,22 +174,27 @@ class _Parser:
     def __init__(self, reading: Reading, sink: Sink) -> None:
         self.say, self.arguments = sink.say, sink.arguments
         self._sink = sink
-        self._thinking = reading.thinking
+        self.thinking = reading.thinking
         self._tools = reading.tools
         self._scanner = MarkerScanner(reading.tools.markers) if reading.tools else None
         self._separate = reading.separate_reasoning
         self._verbatim = reading.verbatim
-        self._trimming = self._separate and self._thinking.phase == "reasoning"  # leading space
+        self._trimming = self._separate and self.thinking.phase == "reasoning"  # leading space
         self._gap: list[str] = []  # trailing white space, dropped if a marker follows
         self._stray_end: int | None = None  # the `</think>` that a call came before
         self._call: CallReader | None = None
         self._calls = 0
         self._calling = False  # from the first marker of a call on
 
+    @property
+    def is_holding(self) -> bool:
+        """Whether it may yet show text that it has been fed."""
+        return bool(any(self._gap) or self._call or (self._scanner and self._scanner.is_holding))
+
     def feed(self, token: int, text: str) -> None:
-        before = after = self._thinking
+        before = after = self.thinking
         if before.phase == "undecided" or token in (before.end_id, before.exit_id):
-            after = self._thinking = before.after(token)
+            after = self.thinking = before.after(token)
         if token == before.exit_id and before.phase == "reasoning":
             self._stray_end, self._gap = before.end_id, []
             self._answer(token, text)
@@ -187,7 +211,7 @@ class _Parser:
             self._reason(text)
 
     def finish(self, *, cut_short: bool) -> None:
-        if self._thinking.phase == "reasoning":
+        if self.thinking.phase == "reasoning":
             return self._reason(self._held())
         if not (cut_short and self._calling):  # there, what is held is the start of a marker
             self._text(self._held())

@@ -51,6 +51,10 @@ class Stops:
         self.matched = self._text[start:end]
         return self._cut(end if self._keep else start)
 
+    def ignores(self, text: str) -> bool:
+        """Whether it would be shown at once, however it was fed."""
+        return not (self._patterns or self._held) and self._initials.isdisjoint(text)
+
     def flush(self) -> list[Piece]:
         held = list(self._held)
         self._held.clear()

@@ -2,7 +2,8 @@
 
 import codecs
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
+from itertools import filterfalse
 from pathlib import Path
 
 from rorqual.config.checkpoint import locate
@@ -111,6 +112,16 @@ class Detokenizer:
             return ""
         data = self._partial + self._token_bytes[token]
         text, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
+        return text
+
+    def feed_if(self, tokens: list[int], fits: Callable[[str], bool]) -> str | None:
+        """Several tokens' text at once. Unless that `fits`, gives None and has taken nothing."""
+        shown = filterfalse(self._hidden.__contains__, tokens)
+        data = self._partial + b"".join(map(self._token_bytes.__getitem__, shown))
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        if not fits(text):
+            return None
         self._partial = data[used:]
         return text
 
