@@ -1,6 +1,7 @@
 """Start-up's own sizing and captures at DeepSeek-V3's widths, on a simulated GPU."""
 
 from dataclasses import replace
+from itertools import count
 
 import msgspec
 import pytest
@@ -11,8 +12,9 @@ from rorqual.config.options import Config
 from rorqual.errors import ConfigError
 from rorqual.models.build import META
 from rorqual.parallel.comm import Comm, Communicator
+from rorqual.runner.startup import gpu_start
 from rorqual.runner.startup.start import Startup
-from rorqual.runner.startup.warmup import WarmupPlans, run_alone
+from rorqual.runner.startup.warmup import LARGEST, WarmupPlans, run_alone
 from rorqual.runner.startup.workspace import MARGIN, Workspace
 from tests.data import SHAPES
 
@@ -86,6 +88,26 @@ def test_memory_that_torch_cannot_see_comes_out_of_the_pool():
     runners = [start(deployment, gpu).runner for gpu in gpus]
     assert runners[0].capacity.tokens > runners[1].capacity.tokens
     assert gpus[1].free() == pytest.approx(MARGIN, abs=100 * MIB)
+
+
+def test_what_a_neighbour_takes_during_the_trial_is_counted_once(monkeypatch):
+    deployment, gpu = v3(**SMALL), SimulatedGpu(20 * GIB)
+    capture, captures = gpu_start._capture, count(1)
+
+    def beside_a_neighbour(runner, plan):
+        gpu.outside += GIB * (next(captures) == LARGEST + 1)
+        capture(runner, plan)
+
+    alone = gpu.outside = GIB
+    monkeypatch.setattr(gpu_start, "_capture", beside_a_neighbour)
+    measured = start(deployment, gpu).workspace
+    assert gpu.outside == alone + GIB == pytest.approx(measured.runtime, abs=100 * MIB)
+    assert gpu.free() == pytest.approx(MARGIN, abs=100 * MIB)
+
+
+def test_a_gpu_that_another_process_has_filled_is_named_as_the_cause():
+    with pytest.raises(ConfigError, match="is another process using this one"):
+        start(v3(**SMALL), SimulatedGpu(40 * GIB, outside=35 * GIB))
 
 
 def test_the_rank_with_the_largest_step_sets_what_every_rank_keeps_free():

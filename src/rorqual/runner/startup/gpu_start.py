@@ -11,6 +11,7 @@ Every rank does all this in step, and decides from readings that all have agreed
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
+from statistics import median_low
 
 import msgspec
 import torch
@@ -119,14 +120,10 @@ class GpuStart:
         largest, rest = plans[:LARGEST], plans[LARGEST:]
         for plan in largest:
             _capture(runner, plan)
-        before = gpu.read_released()
         sample = rest[:: -(-len(rest) // _SAMPLED_GRAPHS) or 1]
-        for plan in sample:
-            _capture(runner, plan)
+        # The median of three, or what another process took meanwhile would count for every graph.
+        each = median_low(self._code_of_each(runner, sample[third::3]) for third in range(3))
         after = gpu.read_released()
-
-        outside_torch = (before.free + before.reserved) - (after.free + after.reserved)
-        each = max(outside_torch, 0) // max(len(sample), 1)
         graph_pool = after.reserved - idle.reserved
         known = self._model.weight_bytes + rows + graph_pool + each * (len(largest) + len(sample))
         return Workspace(
@@ -136,6 +133,15 @@ class GpuStart:
             graph_pool=graph_pool,
             graph_code=each * len(plans),
         )
+
+    def _code_of_each(self, runner: Runner, plans: list[Plan]) -> int:
+        """Captures these, and returns what a graph took that torch does not see."""
+        before = self._gpu.read_released()
+        for plan in plans:
+            _capture(runner, plan)
+        after = self._gpu.read_released()
+        taken = (before.free + before.reserved) - (after.free + after.reserved)
+        return max(taken, 0) // max(len(plans), 1)
 
     def _warm_runner(self, capacity: Capacity, step_bytes: int) -> Runner | None:
         """With every graph captured. None if memory ran short."""

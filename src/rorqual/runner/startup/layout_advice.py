@@ -34,6 +34,10 @@ def suggesting_a_layout(
         yield
     except memory.DoesNotFit as error:
         if platform.name != "cpu":  # there, more ranks bring no more memory
+            if _fits(deployment, platform, device_bytes):
+                raise memory.DoesNotFit(
+                    f"{error}; it should fit an idle GPU, so is another process using this one?"
+                ) from None
             for flags, other in _alternatives(deployment):
                 if _fits(other, platform, device_bytes):
                     raise memory.DoesNotFit(f"{error}; it would fit {flags}") from None
