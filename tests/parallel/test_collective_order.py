@@ -149,7 +149,7 @@ def test_plan_counts_those_of_engram_hash_routing_and_dspark(name, backend, monk
     config = Config(model_path=str(FIXTURES / "models" / f"DeepSeek-{name}"), **layout)
     deployment = Deployment.resolve(config, weights=False)
     fewer = replace(deployment, model=deployment.model.one_layer_of_each_kind())
-    check_counts(fewer, 64, [deployment.tree])
+    check_counts(fewer, 64, (PLAIN, deployment.tree))
 
 
 def check_counts(deployment, trees, shapes):
@@ -166,5 +166,5 @@ def check_counts(deployment, trees, shapes):
             size = whole * rest.numel() * dtype.itemsize
             made[method.removesuffix("_uneven"), ranks[name], size] += 1
         batch = trees * layout.attention_groups
-        counted = decode_collectives(deployment.model, layout, batch, shape)
+        counted = decode_collectives(deployment.model, layout, batch, shape, drafts=True)
         assert Counter(call[:3] for call in counted) == made

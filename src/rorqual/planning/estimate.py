@@ -55,11 +55,11 @@ def estimate(deployment: Deployment, gpu_name: str) -> Estimate:
     floors = floors_for(deployment.model, layout, CacheFormat(fp8=deployment.config.fp8_cache))
     context = min(_CONTEXT, capacity.max_length)
     most = min(capacity.rows, capacity.tokens // context) * layout.attention_groups
-    steps = []
+    steps, drafts = [], deployment.draft is not None
     for shape in dict.fromkeys([deployment.tree_shapes[0], deployment.tree]):
         for batch in (batch for batch in _BATCHES if batch <= most):
             device = 1e3 * floors.decode(batch, context, shape).seconds(gpu)
-            calls = decode_collectives(deployment.model, layout, batch, shape)
+            calls = decode_collectives(deployment.model, layout, batch, shape, drafts=drafts)
             links = 1e3 * sum(call.seconds(gpu, layout.ranks // nodes) for call in calls)
             sent = round(sum(call.sent for call in calls))
             tree = str(shape) if shape.steps else None

@@ -110,9 +110,12 @@ def _lookups(v4: V4Config, layout: Layout, tokens: int) -> Iterator[Collective]:
 
 
 def decode_collectives(
-    model: ModelConfig, layout: Layout, batch: int, shape: TreeShape
+    model: ModelConfig, layout: Layout, batch: int, shape: TreeShape, *, drafts: bool = False
 ) -> list[Collective]:
-    """For `batch` requests, spread evenly over the attention groups."""
+    """For `batch` requests, spread evenly over the attention groups.
+
+    With `drafts`, the server drafts in other steps, even if it does not in this one.
+    """
     groups, heads = layout.attention_groups, layout.ranks // layout.attention_groups
     rows, hidden = -(-batch // groups), model.hidden_size * _HIDDEN_BYTES
     is_divided = tree_shares(rows, heads) is not None
@@ -140,7 +143,9 @@ def decode_collectives(
             calls += [Collective("all_gather", heads, tokens * shape.topk * _ID_BYTES)] * 2
     if shape.steps:
         calls.append(Collective("broadcast", heads, 3 * rows * shape.candidates * _ID_BYTES))
-        calls += [] if model.draft_block else [embed(nodes)]  # for the MTP layer's cache
+    # For the MTP layer's cache. A plain step leaves that for later, unless the cache has windows.
+    if not model.draft_block and (shape.steps or (drafts and model.v4)):
+        calls.append(embed(nodes))
     calls += [*forward_collectives(model, layout, nodes), logits(nodes)]
     calls.append(Collective("all_gather" if is_divided else "broadcast", heads, nodes * _ID_BYTES))
     return [call for call in calls if call.ranks > 1]
