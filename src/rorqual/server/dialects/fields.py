@@ -60,6 +60,8 @@ _HARMLESS = frozenset({
 # Those that some body takes, so that one in the wrong place is refused and not ignored.
 _OPTIONS = {*ConversationBody.__struct_fields__}.union(*_SYNONYMS) - _HARMLESS - {"model", "stream"}
 
+_MEDIA = ("image_data", "video_data", "audio_data")
+
 # Each is accepted at the value that asks for nothing, and when it is empty, false or zero.
 _UNSUPPORTED: Json = {
     "n": 1,
@@ -77,13 +79,14 @@ _UNSUPPORTED: Json = {
     use_beam_search bad_words allowed_token_ids truncate_prompt_tokens prompt_logprobs documents
     logprob_token_ids chat_template add_special_tokens repetition_detection logits_processors
     guided_whitespace_pattern kv_transfer_params vllm_xargs prompt_embeds watermark watermarking
-    lora_path lora_id session_params custom_logit_processor input_embeds image_data video_data
-    audio_data require_reasoning bootstrap_host bootstrap_port bootstrap_room
+    lora_path lora_id session_params custom_logit_processor input_embeds
+    require_reasoning bootstrap_host bootstrap_port bootstrap_room
     positional_embed_overrides bidir_prefix_len multi_item_delimiter_indices token_indices_to_pool
     return_bytes return_entropy return_hidden_states return_routed_experts return_indexer_topk
     return_sampling_mask return_flat_raw_top_logprobs return_flat_raw_output_top_logprobs
     return_tokens_as_token_ids return_prompt_text return_token_strs token_ids_logprob_rows
     """.split()  # noqa: SIM905
+    + list(_MEDIA)
 )
 
 # SGLang's documented thinking budget is a pickled class in hex. We only look for its name.
@@ -144,8 +147,9 @@ class FieldReader:
             each = value if isinstance(value, list) else [value]  # /generate has one a prompt
             if value and value != idle and any(item not in (None, "", []) for item in each):
                 allowed = f", except as {encode(idle).decode()}" if idle else ""
+                reason = ": the model takes only text" if name in _MEDIA else ""
                 param = place + name[:100]
-                raise RequestError(f"{param} is not supported{allowed}", param)
+                raise RequestError(f"{param} is not supported{allowed}{reason}", param)
         elif name not in _HARMLESS:
             self.unknown.append(place + name)
 
