@@ -65,26 +65,57 @@ def test_the_cache_is_rounded_as_the_oracle_rounds_it(v4_engines):
     assert rounded.median() < 1e-3 and unrounded.median() > 0.1
 
 
+def check_hit(engine, family, length):
+    """A request for so much of TEXT reuses every whole page, and ends as one full pass does."""
+    page = engine.runner.capacity.page_size
+    reply = engine.generate(TEXT[:length], 1, logprobs=LogprobQuery(token_ids=EVERY_TOKEN))
+    assert reply.cached_tokens == (length - 1) // page * page
+    expected = EXPECTED[family][length - 1].log_softmax(0)
+    assert torch.allclose(distributions(reply.logprobs)[0], expected, atol=2e-4), length
+
+
 @both
-def test_a_prefix_hit_goes_on_to_every_offset_in_a_group(v4_engines, family):
+def test_a_prefix_hit_near_a_group_s_edge_equals_one_full_pass(v4_engines, family):
     engine = v4_engines(family, chunked_prefill_size=37)
-    page, query = engine.runner.capacity.page_size, LogprobQuery(token_ids=EVERY_TOKEN)
     engine.generate(TEXT, 1)
     for length in [*range(127, 138), 255, 256, 257, 258]:
-        reply = engine.generate(TEXT[:length], 1, logprobs=query)
-        assert reply.cached_tokens == (length - 1) // page * page
-        expected = EXPECTED[family][length - 1].log_softmax(0)
-        assert torch.allclose(distributions(reply.logprobs)[0], expected, atol=2e-4)
+        check_hit(engine, family, length)
 
 
-@pytest.mark.parametrize("family", ["v41", pytest.param("v4", marks=pytest.mark.slow)])
-def test_decoding_equals_one_full_pass(v4_engines, v4_plain, family):
-    for prompt, reply in zip(PROMPTS[:2], v4_plain(family)):
-        query = LogprobQuery(prompt_from=len(prompt))
-        engine = v4_engines(family, disable_radix_cache=True)
-        scored = engine.generate(prompt + reply.tokens, 0, **SAMPLED | {"logprobs": query})
-        expected = [entry.logprob for entry in scored.prompt_logprobs]
-        assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-4)
+@pytest.mark.slow
+@pytest.mark.parametrize("family, page", [("v41", 8), ("v4", 128)])
+def test_a_prefix_hit_at_every_offset_in_a_group_equals_one_full_pass(v4_folders, family, page):
+    """Before each, another request has parted from TEXT at that offset, and decoded."""
+    engine = LocalEngine(v4_folders(family), **SMALL, **fixed_tree(None), page_size=page)
+    engine.poison_cache()
+    for shared in range(128, 257):
+        engine.generate([*TEXT[:shared], (TEXT[shared] + 1) % VOCABULARY], 2, **SAMPLED)
+        check_hit(engine, family, shared + 1)
+
+
+@pytest.mark.slow
+@both
+def test_chunks_may_end_at_every_offset_in_a_group(v4_engines, family):
+    assert errors(v4_engines(family, chunked_prefill_size=1), family, 140).max() < 2e-4
+
+
+def check_decoding(engine, prompt, reply):
+    query = LogprobQuery(prompt_from=len(prompt))
+    scored = engine.generate(prompt + reply.tokens, 0, **SAMPLED | {"logprobs": query})
+    expected = [entry.logprob for entry in scored.prompt_logprobs]
+    assert [entry.logprob for entry in reply.logprobs] == pytest.approx(expected, abs=2e-4)
+
+
+def test_decoding_equals_one_full_pass(v4_engines, v4_plain):
+    for prompt, reply in zip(PROMPTS[:2], v4_plain("v41")):
+        check_decoding(v4_engines("v41", disable_radix_cache=True), prompt, reply)
+
+
+@pytest.mark.slow
+@both
+def test_decoding_through_a_whole_group_equals_one_full_pass(v4_engines, family):
+    engine = v4_engines(family, disable_radix_cache=True)
+    check_decoding(engine, TEXT[:125], engine.generate(TEXT[:125], 135, **SAMPLED))
 
 
 @pytest.mark.parametrize(
