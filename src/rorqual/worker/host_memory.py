@@ -8,12 +8,12 @@ from operator import mul
 
 import numpy as np
 import psutil
-import torch
 from numpy.typing import NDArray
 
 from rorqual.config.deployment import Deployment
 from rorqual.errors import ConfigError
 from rorqual.kv_cache.host_index import DIGEST_BYTES, DigestTable
+from rorqual.ops.runtime.pinning import pin_in_place
 from rorqual.protocol.plan import Capacity
 from rorqual.runner.host_cache import HostCache, page_bytes
 from rorqual.runner.runner import Runner
@@ -65,9 +65,7 @@ def attach_host_cache(
     progress("mapping the host cache")
     memory = _mapped(ours, slots, size)
     if runner.model.device.type == "cuda":
-        torch.cuda.check_error(
-            torch.cuda.cudart().cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)
-        )
+        pin_in_place(memory)
     runner.host_cache = HostCache(runner.state.cache, runner.capacity, memory, is_owner)
     _check_holds_windows(runner.capacity, runner.host_cache)
     if tables is None:

@@ -7,7 +7,6 @@ copy. A CPU maps its rows from the files. A GPU reads them across the bus, from 
 import math
 import mmap
 import warnings
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from rorqual.errors import ConfigError
 from rorqual.models.loading.files import BLOCK_BYTES, ShardFiles
 from rorqual.ops.engram.twin import EngramTable
 from rorqual.ops.matmul.fp4 import MX_BLOCK
+from rorqual.ops.runtime.pinning import pin_in_place
 
 _THREADS = 8
 _DUMMY_BYTES = {"F8_E4M3": 0x38, "F8_E8M0": 0x7F}  # both mean 1
@@ -151,10 +151,8 @@ class EngramSource:
             for done, _ in enumerate(pool.map(fill, starts), 1):
                 if done % 16 == 0:
                     self.progress(f"loading Engram's tables {done}/{len(starts)}")
-        if self.device.type == "cuda":  # torch's own pinned memory comes in powers of two
-            runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(memory.ctypes.data, size, 0))
-            weakref.finalize(memory, runtime.cudaHostUnregister, memory.ctypes.data).atexit = False
+        if self.device.type == "cuda":
+            pin_in_place(memory)
         return torch.from_numpy(memory).view(shape)
 
 
