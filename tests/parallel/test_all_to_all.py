@@ -95,8 +95,8 @@ def test_by_pick_a_token_gets_the_same_bits_on_any_rank(on_ranks):
     assert not is_invariant(by_pick=False)
 
 
-@pytest.mark.parametrize("ranks", [4, 8, 16])
-def test_with_exact_sizes_a_ranks_traffic_has_a_bound_that_the_ranks_do_not_move(ranks):
+@pytest.mark.parametrize("ranks, padded", [(4, False), (16, False), (4, True), (8, True)])
+def test_a_token_travels_to_every_rank_if_padded_and_otherwise_only_to_its_experts(ranks, padded):
     (random, whole), tokens = whole_layer(torch.bfloat16, torch.float8_e4m3fn), 32
     x, live = random.normal(ranks, tokens, HIDDEN), torch.ones(tokens, dtype=torch.bool)
 
@@ -109,17 +109,18 @@ def test_with_exact_sizes_a_ranks_traffic_has_a_bound_that_the_ranks_do_not_move
 
         world.all_to_all_uneven = counting
         layer = share_of(whole, world.part)
-        run_spread(Ops(), world, layer, x[index], live, [tokens] * ranks, padded=False)
+        run_spread(Ops(), world, layer, x[index], live, [tokens] * ranks, padded=padded)
         return sum(sizes)
 
     with ranks_in_threads(ranks) as on_each:
         mean = sum(on_each(bytes_sent)) / ranks
     one_trip = HIDDEN + 48 + 2 * HIDDEN  # out in FP8, with scales and picks; back in bfloat16
-    assert 0.6 < mean / (tokens * TOP_K * one_trip) <= 1
+    trips = mean / (tokens * one_trip)
+    assert trips == ranks - 1 if padded else 0.6 * TOP_K < trips <= TOP_K
 
 
-def v3(ranks, **options):
-    options |= {"tp_size": ranks, "dp_size": ranks, "enable_dp_attention": True}
+def v3(ranks, heads=1, **options):
+    options |= {"tp_size": ranks, "dp_size": ranks // heads, "enable_dp_attention": True}
     config = Config(model_path=str(SHAPES / "deepseek-v3"), moe_a2a_backend="deepep", **options)
     return Deployment.resolve(config, weights=False)
 
@@ -132,6 +133,17 @@ def test_plan_counts_traffic_that_grows_only_with_padding():
 
     assert sent(256, "normal") < 1.2 * sent(32, "normal")
     assert sent(256, "low_latency") > 8 * sent(32, "low_latency")
+
+
+@pytest.mark.parametrize("by_pick", [False, True])
+@pytest.mark.parametrize("ranks, heads", [(8, 1), (8, 8), (32, 4), (72, 1), (128, 1), (256, 1)])
+def test_by_default_a_ranks_traffic_has_a_bound_that_the_ranks_do_not_move(ranks, heads, by_pick):
+    nodes = {"nnodes": ranks // 8, "dist_init_addr": "localhost:1"}
+    deployment = v3(ranks, heads, enable_deterministic_inference=by_pick, **nodes)
+    for tokens in (*range(1, 70), 127, 128, 512, 513, 4096, 4097):
+        calls = layer_collectives(deployment.model, deployment.layout, tokens, moe=True)
+        trips = sum(call.sent for call in calls if call.method == "all_to_all") / 21_824
+        assert trips <= max(4096 if ranks == 8 else 1024, 8 * -(-tokens // heads))
 
 
 @pytest.mark.parametrize("shape", [None, "3/1/4", "2/8/4", "4/8/16"])

@@ -9,10 +9,10 @@ from rorqual.config.model import FP8_BLOCK, ModelConfig
 from rorqual.config.options import Config
 from rorqual.errors import ConfigError
 
-# With --deepep-mode auto, the most tokens in a step that pads its messages. These are estimates of
-# where the padding takes as long to send as a layer takes to launch without a graph.
+# With --deepep-mode auto, the most parcels that a rank sends for a layer in padded messages. These
+# are estimates of where the padding takes as long to send as a layer to launch without a graph.
 _PADDED_IN_A_NODE, _PADDED_BETWEEN_NODES = 4096, 1024
-_LEAST_PADDED = 16  # in an attention group: the smallest graph with a prefill
+_GRAPH_TOKENS = 16  # graphs with a prefill come in multiples of this
 
 
 class Shard(msgspec.Struct, frozen=True):
@@ -36,12 +36,15 @@ class AllToAll(msgspec.Struct, frozen=True):
     redundant: int = 0  # slots on each rank, in each layer, for copies of busy experts
 
     @classmethod
-    def choose(cls, config: Config, groups: int) -> "AllToAll":
+    def choose(cls, config: Config, model: ModelConfig, groups: int) -> "AllToAll":
+        by_pick, ranks = config.enable_deterministic_inference, config.tp_size
+        parcels = model.num_experts_per_tok + model.n_shared_experts if by_pick else 1  # a token's
         most = _PADDED_IN_A_NODE if config.nnodes == 1 else _PADDED_BETWEEN_NODES
-        auto = max(most // groups // 16 * 16, _LEAST_PADDED)
+        fitting = most // (parcels * ranks) * (ranks // groups)
+        auto = fitting - fitting % _GRAPH_TOKENS or fitting
         padded = {"auto": auto, "normal": 0, "low_latency": sys.maxsize}[config.deepep_mode]
-        redundant = -(-config.ep_num_redundant_experts // config.tp_size) or int(config.enable_eplb)
-        return cls(padded, config.enable_deterministic_inference, redundant)
+        redundant = -(-config.ep_num_redundant_experts // ranks) or int(config.enable_eplb)
+        return cls(padded, by_pick, redundant)
 
 
 class Rank(msgspec.Struct, frozen=True):
@@ -100,7 +103,7 @@ class Layout(msgspec.Struct, frozen=True):
             )
         if config.ep_num_redundant_experts > (most := (tp - 1) * model.n_routed_experts):
             raise ConfigError(f"--ep-num-redundant-experts: {most} puts every expert on every rank")
-        return cls(tp, groups, tp, replicas, config.nnodes, AllToAll.choose(config, groups))
+        return cls(tp, groups, tp, replicas, config.nnodes, AllToAll.choose(config, model, groups))
 
 
 def _check_heads(model: ModelConfig, tp: int, ranks: int) -> None:
