@@ -3,8 +3,10 @@
 import heapq
 import json
 import random
+from collections import Counter
 from functools import cache
 from pathlib import Path
+from statistics import mean
 
 import pytest
 
@@ -15,7 +17,7 @@ from rorqual.config.model import ModelConfig
 from rorqual.config.tree_shape import PLAIN, TreeShape
 from rorqual.planning import fleet, servers
 from rorqual.planning.floors import Floors
-from rorqual.planning.step_times import StepTimes
+from rorqual.planning.step_times import StepTimes, _mean_greatest
 from tests.data import POCKET, SHAPES
 
 V3 = f"--model {SHAPES / 'deepseek-v3'} --gpu h100"
@@ -134,25 +136,40 @@ def test_chunks_do_the_products_of_the_whole_prompt(model):
 
 
 @pytest.mark.parametrize(
-    ("model", "batch", "context", "shape", "measured"),
+    ("model", "batch", "context", "shape", "ours", "sglangs"),
     [
-        ("v3-shard", 1, 384, PLAIN, 1.81),
-        ("v3-shard", 8, 1152, PLAIN, 4.74),
-        ("v3-shard", 32, 1152, PLAIN, 10.72),
-        ("v3-shard", 128, 1152, PLAIN, 17.25),
-        ("v3-shard", 1, 384, TreeShape(3, 1, 4), 3.75),
-        ("v3-shard", 32, 1152, TreeShape(3, 1, 4), 17.85),
-        ("v3-shard", 1, 8192, None, 106),
-        ("v2-lite", 1, 384, PLAIN, 2.17),
-        ("v2-lite", 32, 1152, PLAIN, 11.08),
-        ("v2-lite", 128, 1152, PLAIN, 13.33),
-        ("v2-lite", 1, 8192, None, 92),
+        ("v3-shard", 1, 384, PLAIN, 1.81, 3.84),
+        ("v3-shard", 8, 1152, PLAIN, 4.74, 6.60),
+        ("v3-shard", 32, 1152, PLAIN, 10.72, 12.93),
+        ("v3-shard", 128, 1152, PLAIN, 17.25, 19.05),
+        ("v3-shard", 1, 384, TreeShape(3, 1, 4), 3.75, 5.95),  # without its wait for the host
+        ("v3-shard", 32, 1152, TreeShape(3, 1, 4), 17.85, 20.95),
+        ("v3-shard", 1, 8192, None, 106, 124),
+        ("v2-lite", 1, 384, PLAIN, 2.17, 3.71),
+        ("v2-lite", 32, 1152, PLAIN, 11.08, 12.50),
+        ("v2-lite", 128, 1152, PLAIN, 13.33, 14.72),
+        ("v2-lite", 1, 8192, None, 92, 100),
     ],
 )
-def test_step_times_follow_those_measured_on_an_h100(model, batch, context, shape, measured):
-    times = StepTimes(Floors(ModelConfig.load(SHAPES / model)), GPUS["h100"])
-    step = times.decode(batch, context, shape) if shape else times.prefill(batch, context)
-    assert 1e3 * step.seconds == pytest.approx(measured, rel=0.11)
+def test_step_times_follow_those_measured_on_an_h100(model, batch, context, shape, ours, sglangs):
+    def milliseconds(**kernels):
+        times = StepTimes(Floors(ModelConfig.load(SHAPES / model)), GPUS["h100"], **kernels)
+        step = times.decode(batch, context, shape) if shape else times.prefill(batch, context)
+        return 1e3 * step.seconds
+
+    assert milliseconds() == pytest.approx(ours, rel=0.11)
+    theirs = milliseconds(layer_seconds=fleet_error.PEER_LAYER_SECONDS)
+    assert theirs == pytest.approx(sglangs, rel=0.11 if shape else 0.2)
+
+
+@pytest.mark.parametrize(("ranks", "tokens"), [(4, 4), (16, 32), (64, 64), (8, 1024)])
+def test_the_busiest_rank_reads_as_many_experts_as_under_simulated_routing(ranks, tokens):
+    rng, most = random.Random(0), []
+    for _ in range(200):
+        hit = {expert for _ in range(tokens) for expert in rng.sample(range(256), 8)}
+        most.append(max(Counter(expert % ranks for expert in hit).values()))
+    chance = Floors(fleet_error.V3).experts_hit(tokens) / 256
+    assert _mean_greatest(ranks, 256 // ranks, chance) == pytest.approx(mean(most), rel=0.05)
 
 
 def test_the_errors_that_are_shown_are_todays():

@@ -18,7 +18,7 @@ from rorqual.planning.traffic import NETWORK_BYTES_S
 from rorqual.runner.startup.layout_advice import GPUS_IN_A_NODE
 
 # The least and the greatest error in tokens a second, by benchmarks/fleet_error.py.
-ERRORS = {"32 to 144 GPUs": (-0.34, 0.07), "8 or 16 GPUs": (0.41, 1.91)}
+ERRORS = {"32 to 144 GPUs": (-0.34, 0.07), "8 or 16 GPUs": (0.14, 0.61)}
 
 _LEAST_UTILISATION = 0.1  # prefill servers that queue too long even at this load are no answer
 

@@ -89,6 +89,12 @@ class Floors:
         return experts * (1 - (1 - chosen / experts) ** tokens)
 
     @property
+    def expert_bytes(self) -> float:
+        """Of a whole routed expert."""
+        model = self.model
+        return _matmul(3 * model.hidden_size * model.moe_intermediate_size, 0, model.fp8).bytes
+
+    @property
     def _rank(self) -> Rank:
         return self.layout.rank(0)
 
@@ -177,6 +183,12 @@ class V4Floors(Floors):
 
     def prefill(self, batch: int, length: int, cached: int = 0) -> Work:
         return self._forward(batch, length, cached, cached + length) + self._head(self._rows(batch))
+
+    @property
+    def expert_bytes(self) -> float:
+        if self._v4.expert_dtype != "fp4":
+            return super().expert_bytes
+        return 3 * self.model.hidden_size * self.model.moe_intermediate_size * _MXFP4
 
     @property
     def _v4(self) -> V4Config:

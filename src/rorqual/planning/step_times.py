@@ -1,6 +1,8 @@
 """How long a real step is likely to take: its floor, slowed as measured, and its collectives."""
 
+import math
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 from rorqual.config.gpus import Gpu
@@ -23,10 +25,11 @@ class StepTime(NamedTuple):
 
 @dataclass(frozen=True)
 class StepTimes:
-    """Of one server, whose attention groups and experts are loaded evenly."""
+    """Of one server, with even attention groups and uniform routing."""
 
     floors: Floors
     gpu: Gpu
+    layer_seconds: float = _LAYER_SECONDS  # where engines differ most
 
     def decode(self, rows: int, context: float, shape: TreeShape = PLAIN) -> StepTime:
         """With `rows` requests in each attention group."""
@@ -45,10 +48,10 @@ class StepTimes:
 
     def _step(self, work: Work, calls: list[Collective], tokens: int, layers: int) -> StepTime:
         gpu, layout = self.gpu, self.floors.layout
-        work += self._expert_results(tokens)
+        work += self._expert_results(tokens) + self._wait_for_the_busiest(tokens)
         in_a_node = layout.ranks // layout.nodes
         seconds = _READING * work.reading_seconds(gpu) + _COMPUTING * work.computing_seconds(gpu)
-        seconds += _LAYER_SECONDS * layers + sum(call.seconds(gpu, in_a_node) for call in calls)
+        seconds += self.layer_seconds * layers + sum(call.seconds(gpu, in_a_node) for call in calls)
         if layout.all_to_all and tokens > layout.all_to_all.padded_tokens:
             seconds = max(seconds, _LAUNCHED_LAYER_SECONDS * layers)
         out = sum(call.sent_out(in_a_node) for call in calls)
@@ -58,6 +61,27 @@ class StepTimes:
         """Each pick's result is written and read back, by every rank with a slice of its expert."""
         model, layout = self.floors.model, self.floors.layout
         picks = model.num_experts_per_tok + model.n_shared_experts
-        layers = sum(map(model.is_moe_layer, range(model.num_hidden_layers)))
         ours = tokens * layout.attention_groups * picks / layout.expert_groups
-        return Work(2 * WIDE * ours * model.hidden_size * layers)
+        return Work(2 * WIDE * ours * model.hidden_size * self._expert_layers)
+
+    def _wait_for_the_busiest(self, tokens: int) -> Work:
+        """A small step hits more of some ranks' experts than of others', and each layer waits."""
+        floors, layout = self.floors, self.floors.layout
+        experts, groups = floors.model.n_routed_experts, layout.expert_groups
+        if groups == 1:
+            return Work()
+        hit = floors.experts_hit(tokens * layout.attention_groups)
+        most = _mean_greatest(groups, -(-experts // groups), hit / experts)
+        each = floors.expert_bytes * groups / layout.ranks
+        return Work((most - hit / groups) * each * self._expert_layers)
+
+    @property
+    def _expert_layers(self) -> int:
+        model = self.floors.model
+        return sum(map(model.is_moe_layer, range(model.num_hidden_layers)))
+
+
+def _mean_greatest(count: int, trials: int, chance: float) -> float:
+    """Of `count` independent binomial draws."""
+    odds = (math.comb(trials, n) * chance**n * (1 - chance) ** (trials - n) for n in range(trials))
+    return sum(1 - at_most**count for at_most in accumulate(odds))
