@@ -14,12 +14,17 @@ import random
 import signal
 import statistics
 import sys
+import tempfile
 import time
+from functools import partial
+from pathlib import Path
+from typing import ClassVar
 
 import httpx
 import psutil
 
 from benchmarks.heavy_inputs import INPUTS
+from tests import cache_kinds
 from tests.batches.client import ENDED, jsonl
 from tests.data import GOLDEN
 from tests.serving import serve
@@ -68,6 +73,9 @@ def check_chat(message, row):
 
 class Traffic:
     """Each public method is one kind of request, and raises unless its reply is right."""
+
+    VOCABULARY, LONGEST = range(100, 1600), 600  # of a random prompt
+    ENDLESS = COMPLETIONS, {"prompt": "def", "max_tokens": 1000, "ignore_eos": True}
 
     def __init__(self, http, seed, direct_url):
         """Heavy inputs go past any relay, which would lose a refusal that comes mid-body."""
@@ -153,7 +161,7 @@ class Traffic:
         assert json.loads(reply["choices"][0]["message"]["content"]) in words
 
     async def fresh_prompt(self):
-        ids = [self._random.randrange(100, 1600) for _ in range(self._random.randint(1, 600))]
+        ids = self._random.choices(self.VOCABULARY, k=self._random.randint(1, self.LONGEST))
         sampling = {"max_new_tokens": self._random.randint(0, 20), "ignore_eos": True}
         reply = await self._json(
             "POST", "/generate", json={"input_ids": ids, "sampling_params": sampling}
@@ -161,9 +169,8 @@ class Traffic:
         same(reply["meta_info"]["completion_tokens"], sampling["max_new_tokens"])
 
     async def disconnect(self):
-        stream = self._random.random() < 0.7
-        body = {"prompt": "def", "max_tokens": 1000, "ignore_eos": True, "stream": stream}
-        request = asyncio.create_task(self._http.post(COMPLETIONS, json=body))
+        (path, body), stream = self.ENDLESS, self._random.random() < 0.7
+        request = asyncio.create_task(self._http.post(path, json=body | {"stream": stream}))
         await asyncio.wait([request], timeout=self._random.uniform(0, 0.5))
         request.cancel()
         await asyncio.gather(request, return_exceptions=True)
@@ -218,29 +225,52 @@ class Traffic:
         if not cancel:
             same(batch["request_counts"], {"total": 7, "completed": 6, "failed": 1})
 
+    WEIGHTS: ClassVar = {
+        chat: 4,
+        streamed_chat: 6,
+        response: 2,
+        streamed_message: 2,
+        seeded_sampling: 3,
+        structured_output: 2,
+        fresh_prompt: 2,
+        disconnect: 4,
+        bad_input: 4,
+        batch: 1,
+    }
+    # The allocator keeps much of what these take, and a new peak would pass for a leak.
+    FIRST_HALF_WEIGHTS: ClassVar = WEIGHTS | {heavy_input: 6}
 
-WEIGHTS = {
-    Traffic.chat: 4,
-    Traffic.streamed_chat: 6,
-    Traffic.response: 2,
-    Traffic.streamed_message: 2,
-    Traffic.seeded_sampling: 3,
-    Traffic.structured_output: 2,
-    Traffic.fresh_prompt: 2,
-    Traffic.disconnect: 4,
-    Traffic.bad_input: 4,
-    Traffic.batch: 1,
-}
-# The allocator keeps much of what these take, and a new peak would pass for a leak.
-FIRST_HALF_WEIGHTS = WEIGHTS | {Traffic.heavy_input: 6}
+
+class TokenTraffic(Traffic):
+    """For a model with another kind of cache, which has no text and no recorded answers."""
+
+    VOCABULARY, LONGEST = range(cache_kinds.VOCABULARY), 300
+    ENDLESS = (
+        "/generate",
+        {"input_ids": [5], "sampling_params": {"max_new_tokens": 300, "ignore_eos": True}},
+    )
+
+    def __init__(self, kind, plain_answers, *others):
+        super().__init__(*others)
+        self._kind, self._plain_answers = kind, plain_answers
+
+    async def known_prompt(self):
+        """With several salts, they are more than the pool holds."""
+        prompt, expected = self._random.choice(self._plain_answers)
+        body = cache_kinds.body_of(prompt) | {"cache_salt": self._random.choice("abc")}
+        reply = await self._json("POST", "/generate", json=body)
+        cache_kinds.Answer.of(reply).check(expected, self._kind)
+
+    WEIGHTS: ClassVar = {known_prompt: 6, Traffic.fresh_prompt: 1, Traffic.disconnect: 2}
+    FIRST_HALF_WEIGHTS: ClassVar = WEIGHTS
 
 
 class Soak:
-    def __init__(self, server, http, args):
+    def __init__(self, server, http, args, new_traffic):
         self._http, self._args = http, args
         self._servers = [server.decode, server.prefill] if args.split else [server]
         self._apis = [psutil.Process(each.process.pid) for each in self._servers]
-        self.traffic = Traffic(http, args.seed, self._servers[0].url)
+        self.traffic = new_traffic(http, args.seed, self._servers[0].url)
         self._random = random.Random(args.seed)
         self._in_flight = 0
         self.sent, self.kills = collections.Counter(), collections.Counter()
@@ -253,7 +283,9 @@ class Soak:
         seconds = 60 * self._args.minutes / rounds
         for index in range(rounds):
             end = time.monotonic() + seconds
-            weights = FIRST_HALF_WEIGHTS if index < rounds // 2 else WEIGHTS
+            weights = (
+                self.traffic.FIRST_HALF_WEIGHTS if index < rounds // 2 else self.traffic.WEIGHTS
+            )
             work = [self._client(end, weights) for _ in range(self._args.clients)]
             if index < rounds // 2:
                 work.append(
@@ -337,10 +369,10 @@ class Soak:
                 self.faults.append(f"{name} grew by {late - early:.0f}")
 
 
-async def soak(server, args):
+async def soak(server, args, new_traffic):
     limits = httpx.Limits(max_keepalive_connections=0)
     async with httpx.AsyncClient(base_url=server.url, timeout=PATIENCE, limits=limits) as http:
-        run = Soak(server, http, args)
+        run = Soak(server, http, args, new_traffic)
         groups = (await run.run())["internal_states"]
     print("sent:", dict(run.sent.most_common()))
     print("heavy inputs:", dict(run.traffic.heavy_endings))
@@ -355,6 +387,15 @@ async def soak(server, args):
     return bool(run.faults)
 
 
+def model_and_traffic(cache, folder):
+    """The flags that choose the model, and what to send it."""
+    if not cache:
+        return [], Traffic
+    kind = cache_kinds.KINDS[cache]
+    flags = [*kind.flags(folder), "--max-total-tokens", 2 * cache_kinds.CONTEXT]
+    return flags, partial(TokenTraffic, kind, cache_kinds.plain_answers(*flags))
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--minutes", type=float, default=20)
@@ -363,7 +404,11 @@ if __name__ == "__main__":
     parser.add_argument("--pause", type=float, default=4, help="a client's mean wait, in seconds")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--split", action="store_true", help="a prefill and a decode server")
+    parser.add_argument("--cache", choices=cache_kinds.KINDS, help="a small model that has this")
     args, flags = parser.parse_known_args()
-    with (serve_pair if args.split else serve)(*FLAGS, *flags, "--host", "127.0.0.1") as server:
-        faulty = asyncio.run(soak(server, args))
+    start = serve_pair if args.split else serve
+    with tempfile.TemporaryDirectory() as folder:
+        model, new_traffic = model_and_traffic(args.cache, Path(folder, "model"))
+        with start(*FLAGS, *model, *flags, "--host", "127.0.0.1") as server:
+            faulty = asyncio.run(soak(server, args, new_traffic))
     sys.exit(faulty)

@@ -179,7 +179,7 @@ def flags_of(case, device):
     if case.memory == "tight" and case.pools == 2:
         flags += ["--max-total-tokens", 256]
     if device == "cuda":  # fewer graphs to capture
-        flags += ["--max-running-requests", 32]
+        flags += ["--max-running-requests", 32, "--standby-workers", "off"]
     return flags
 
 
@@ -206,7 +206,7 @@ def run_plain(device, *flags):
         return {key: ask(server, key) for key in REQUESTS}
 
 
-def run(case, device, *flags, exact=True):
+def run(case, device, *flags, exact=True, serving=serving):
     """The replies to each burst of `REQUESTS`."""
     bursts = []
     with serving(case, device, *flags) as server, ThreadPoolExecutor(len(REQUESTS)) as pool:

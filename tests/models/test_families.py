@@ -87,10 +87,10 @@ FAMILIES = {
 }
 
 
-def random_model(family, folder):
+def random_model(family, folder, **changes):
     name, fields = FAMILIES[family]
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**COMMON | fields)
+    config = getattr(transformers, f"{name}Config")(**COMMON | fields | changes)
     model = getattr(transformers, f"{name}ForCausalLM")(config).eval()
     for key, tensor in model.state_dict().items():
         tensor.normal_(1.0 if "norm" in key else 0.0, 0.15)

@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import torch
 
 from tests.serving import HTTP, Server, eventually, free_port, serve
 
 # TCP, as between two machines. Left alone, UCX would copy straight from the other process.
-OVER_TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+# Where there is a GPU, NIXL insists on a transport for its memory.
+OVER_TCP = {"UCX_TLS": "tcp" + ",cuda_copy" * torch.cuda.is_available(), "UCX_NET_DEVICES": "lo"}
 
 
 @dataclass

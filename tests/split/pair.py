@@ -30,15 +30,17 @@ class Pair(Server):
 
 
 @contextlib.contextmanager
-def serve_pair(*flags, start=serve):
+def serve_pair(*flags, prefill=(), decode=(), env=None, start=serve):
+    """`prefill` and `decode` are each side's own flags."""
     shared = [*flags, "--disaggregation-bootstrap-port", free_port(), "--disaggregation-mode"]
+    env = OVER_TCP | (env or {})
     with (
-        start(*shared, "prefill", env=OVER_TCP, wait=False) as prefill,
-        start(*shared, "decode", env=OVER_TCP) as decode,
-        relay(prefill, decode) as url,
+        start(*shared, "prefill", *prefill, env=env, wait=False) as first,
+        start(*shared, "decode", *decode, env=env) as second,
+        relay(first, second) as url,
     ):
-        prefill.wait_ready()
-        yield Pair(url, decode.process, decode.log_file, prefill, decode)
+        first.wait_ready()
+        yield Pair(url, second.process, second.log_file, first, second)
 
 
 @contextlib.contextmanager

@@ -1,20 +1,21 @@
 """The tiers and the split, each with every other feature, against the plain server."""
 
 import contextlib
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 import torch
 
-from tests import test_combinations as combinations
-from tests.golden import server_info, total
-from tests.serving import serve, serve_nodes
+from tests.golden import check_golden, total
+from tests.serving import HTTP, serve, serve_nodes
 from tests.split.pair import serve_pair
-from tests.test_combinations import Case, check_close, check_equal, run, run_plain
+from tests.test_combinations import Case, check_close, check_equal, flags_of, run, run_plain
 
 pytestmark = pytest.mark.slow
 
 FP8 = ("--kv-cache-dtype", "fp8_e4m3", "--enable-deterministic-inference")
+CROWDED = Case("single", "tree", "cached", "chunked", "tight")
 TIERED = """
     single  tree      cached  chunked  tight
     tp      off       cached  whole    tight
@@ -47,57 +48,67 @@ def head_of_nodes(*flags, **options):
         yield head
 
 
-def run_on(start, stats, case, *flags, device="cpu", **options):
-    """`start` makes the server, and each of `stats` must have counted something."""
+def started_by(start, check):
+    """`run`, on the server that `start` makes. `check` sees it last."""
 
     @contextlib.contextmanager
     def serving(case, device, *more):
         one = head_of_nodes if case.layout == "nodes" else serve
-        with start(*combinations.flags_of(case, device), *more, start=one) as server:
+        with start(*flags_of(case, device), *more, start=one) as server:
             yield server
-            assert all(total(server, stat) for stat in stats), server_info(server)
+            check(server)
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(combinations, "serving", serving)
-        return run(case, device, *flags, **options)
+    return partial(run, serving=serving)
 
 
 def tiered(folder):
-    """The host tier is so small that requests need the disk."""
+    """The host tier is so small that requests often need the disk."""
     flags = (
         "--enable-hierarchical-cache --hicache-ratio 1.5 --hicache-storage-backend file "
         f"--hicache-storage-min-tokens 1 --hicache-storage-path {folder}"
     )
-    stats = ["host_hit_tokens_total", "storage_hit_tokens_total"]
-    return partial(run_on, lambda *more, start: start(*more, *flags.split()), stats)
+
+    def check(server):
+        assert total(server, "host_hit_tokens_total")
+        before = total(server, "storage_hit_tokens_total")
+        HTTP.post(f"{server.url}/flush_cache?timeout=60").raise_for_status()
+        check_golden(server, exact=False)
+        assert total(server, "storage_hit_tokens_total") > before
+
+    return started_by(lambda *more, start: start(*more, *flags.split()), check)
 
 
-def split():
+def split(_folder=None):
     pytest.importorskip("nixl_cu13")
-    return partial(run_on, serve_pair, ["received_tokens_total"])
+
+    def check(server):
+        assert total(server, "received_tokens_total")
+
+    return started_by(serve_pair, check)
 
 
 @each(TIERED)
 def test_the_tiers_change_nothing(case, plain, tmp_path):
-    for replies in tiered(tmp_path)(case):
+    for replies in tiered(tmp_path)(case, "cpu"):
         check_equal(replies, plain)
 
 
 @each(SPLIT)
 def test_the_split_changes_nothing(case, plain):
-    for replies in split()(case):
+    for replies in split()(case, "cpu"):
         check_equal(replies, plain)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_both_are_close_to_the_plain_server_on_a_gpu(tmp_path):
-    plain, case = run_plain("cuda"), Case("single", "tree", "cached", "chunked", "tight")
-    for runner in (tiered(tmp_path), split()):
-        for replies in runner(case, device="cuda"):
-            check_close(replies, plain)
+@pytest.mark.parametrize("feature", [tiered, split])
+def test_each_is_close_to_the_plain_server_on_a_gpu(feature, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        plain = pool.submit(run_plain, "cuda")
+        for replies in feature(tmp_path)(CROWDED, "cuda"):
+            check_close(replies, plain.result())
 
 
 def test_neither_changes_a_bit_of_an_fp8_cache(tmp_path):
-    plain, case = run_plain("cpu", *FP8), Case("single", "tree", "cached", "chunked", "tight")
+    plain = run_plain("cpu", *FP8)
     for runner in (tiered(tmp_path), split()):
-        assert all(replies == plain for replies in runner(case, *FP8, exact=False))
+        assert all(replies == plain for replies in runner(CROWDED, "cpu", *FP8, exact=False))

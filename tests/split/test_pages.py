@@ -1,7 +1,5 @@
 """Real pages from one engine's host tier to another's, over NIXL, on a GPU if there is one."""
 
-import json
-
 import numpy as np
 import pytest
 import torch
@@ -13,9 +11,8 @@ from rorqual.protocol.plan import StoreJob
 from rorqual.protocol.request import LogprobQuery
 from rorqual.stores.jobs import Reader
 from rorqual.stores.remote import Export, OfferedPages
-from tests.data import GOLDEN, POCKET
+from tests.data import GOLDEN
 from tests.local import LocalEngine, fixed_tree
-from tests.models.sparse import TOPK, sparse_pocket
 from tests.serving import eventually
 from tests.split.fleet import OVER_TCP
 
@@ -29,17 +26,6 @@ SMALL = {
     "context_length": 256,
     "hicache_ratio": 1,
 }
-QWEN3 = {
-    "architectures": ["Qwen3ForCausalLM"],
-    "vocab_size": 2048,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "max_position_embeddings": 4096,
-}
 PROMPT = GOLDEN["few-shot-0"]["prompt_token_ids"][:150]
 ASKED = {"logprobs": LogprobQuery(), "temperature": 1.0, "seed": 3, "stop_token_ids": frozenset()}
 
@@ -52,14 +38,10 @@ def over_tcp():
         yield
 
 
-def engines(model=POCKET, **options):
-    modes = ("prefill", "decode")
-    return [LocalEngine(model, disaggregation_mode=mode, **SMALL | options) for mode in modes]
-
-
 @pytest.fixture(scope="module")
 def shared():
-    return engines(**fixed_tree("2/2/4"))
+    options = SMALL | fixed_tree("2/2/4")
+    return [LocalEngine(disaggregation_mode=mode, **options) for mode in ("prefill", "decode")]
 
 
 @pytest.fixture
@@ -83,7 +65,8 @@ def received(engine, offer, prompt=PROMPT, **options):
     return reply, engine.scheduler.stats()[0].received_tokens_total - before
 
 
-def check_same_as_where_they_were_computed(prefill, decode):
+def test_pages_give_what_they_give_where_they_were_computed(pair):
+    prefill, decode = pair
     offer = offered(prefill)
     for plane in decode.runner.state.cache.planes.values():
         plane[:, decode.runner.capacity.page_size :].view(torch.uint8).fill_(0xFF)
@@ -92,24 +75,6 @@ def check_same_as_where_they_were_computed(prefill, decode):
     assert (reply.tokens, reply.logprobs) == (expected.tokens, expected.logprobs)
     assert reply.verify_steps == expected.verify_steps  # so the draft's entries came too
     assert (tokens, reply.cached_tokens) == (144, 0)
-
-
-def test_pages_give_what_they_give_where_they_were_computed(pair):
-    check_same_as_where_they_were_computed(*pair)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", ["mla", "v32", "glm", "gqa"])
-@pytest.mark.parametrize("cache", ["auto", "fp8_e4m3"])
-def test_every_kind_of_cache_moves(family, cache, tmp_path):
-    model, options = POCKET, fixed_tree("2/1/3")
-    if family == "gqa":
-        (tmp_path / "config.json").write_text(json.dumps(QWEN3))
-        model, options = tmp_path, {"load_format": "dummy"}
-    elif family != "mla":
-        model = sparse_pocket(family, tmp_path / "model", TOPK)
-    pair = engines(model, kv_cache_dtype=cache, skip_tokenizer_init=True, **options)
-    check_same_as_where_they_were_computed(*pair)
 
 
 def test_pages_as_large_as_r1s_cross_in_several_parts():
