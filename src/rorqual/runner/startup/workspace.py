@@ -14,7 +14,7 @@ from rorqual.runner.startup.warmup import WarmupPlans, step_tokens
 
 MIB = 1 << 20
 MARGIN = GIB  # left free, for steps that fragment memory in ways that the warm-up did not
-POOL_SLACK = 1.1  # the graphs' pool, over the most that a step has in use at once
+POOL_SLACK = 1.15  # the graphs' pool, over a step's peak: small tensors leave holes in it
 
 _COMMUNICATOR = 512 * MIB  # NCCL's buffers for one group of ranks
 # These two are as measured with DeepSeek-R1 on an H200.
