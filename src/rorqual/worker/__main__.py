@@ -1,5 +1,6 @@
 """One rank's process: `python -m rorqual.worker ASSIGNMENT_FILE RANK PIPE_FD`."""
 
+import gc
 import logging
 import sys
 import threading
@@ -22,8 +23,11 @@ def main(assignment_file: Path, rank: int, pipe: int) -> None:
     parent = ParentLink(assignment, rank, pipe)
     try:
         parent.progress("importing torch")
+        gc.disable()  # imports make many objects that stay, and collections would scan them
         from rorqual.worker import rank as life  # slow, and it may fail
 
+        gc.freeze()
+        gc.enable()
         if assignment.check:
             parent.progress("checking the devices")
             life.check_rank(assignment, rank)
