@@ -1,4 +1,4 @@
-"""A fast inference server for DeepSeek-V3 and R1."""
+"""A fast inference server for DeepSeek's models."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

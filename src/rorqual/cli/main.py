@@ -67,7 +67,7 @@ def _without_command(words: list[str]) -> int:
         known = ", ".join(COMMANDS)
         sys.stderr.write(error_line(f"unknown command {' '.join(words)!r}; choose from {known}"))
         return 2
-    print("usage: rorqual COMMAND [flags]\n\nAn inference server for DeepSeek-V3 and R1.\n")
+    print("usage: rorqual COMMAND [flags]\n\nAn inference server for DeepSeek's models.\n")
     for name, command in COMMANDS.items():
         print(f"  {name:<19}{command.summary}")
     print("\n`rorqual COMMAND --help` lists a command's flags; `rorqual --version` the version.")
