@@ -131,6 +131,13 @@ def test_only_a_cheap_lexer_outlives_its_requests(builder, monkeypatch, costly_s
     again.close()
 
 
+def test_leaving_a_cheap_grammar_starts_no_job(builder, monkeypatch):
+    state = opened(builder, regex="7")
+    monkeypatch.setattr(masks_module, "_COSTLY_SECONDS", 100)
+    monkeypatch.setattr(state._grammar, "submit", pytest.fail)
+    state.close()
+
+
 def test_a_broken_grammar_fails_its_request_without_raising(builder):
     assert opened(builder, regex="(").error.startswith(grammar.UNFINISHABLE)
 

@@ -4,6 +4,8 @@ from array import array
 from collections.abc import Collection
 from typing import NamedTuple
 
+import numpy as np
+
 from rorqual.config.deployment import Deployment
 from rorqual.engine.chat import callable_functions, conversation_of
 from rorqual.engine.params import Chat, Params, Prompt
@@ -74,10 +76,20 @@ class Prompts:
 
 
 def given_ids(ids: list[int], vocab_size: int) -> Tokens:
-    check_ids(ids, vocab_size, "prompt")
-    return array("i", ids)
+    """An agent sends its whole history at each turn, and Python's `min` and `max` are slow."""
+    try:
+        tokens = array("i", ids)
+    except OverflowError:
+        raise _unknown_ids(vocab_size, "prompt") from None
+    if tokens and np.frombuffer(tokens, np.uint32).max() >= vocab_size:  # or negative
+        raise _unknown_ids(vocab_size, "prompt")
+    return tokens
 
 
 def check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:
     if ids and not 0 <= min(ids) <= max(ids) < vocab_size:
-        raise RequestError(f"{param} takes token ids from 0 to {vocab_size - 1}", param)
+        raise _unknown_ids(vocab_size, param)
+
+
+def _unknown_ids(vocab_size: int, param: str) -> RequestError:
+    return RequestError(f"{param} takes token ids from 0 to {vocab_size - 1}", param)

@@ -52,7 +52,8 @@ class CompiledGrammar:
 
     def leave(self) -> None:
         self._requests -= 1
-        if not self._requests:
+        # A job that is still running may yet make it costly.
+        if not self._requests and (self._jobs or self._seconds > _COSTLY_SECONDS):
             self.submit(self._forget_if_costly)
 
     def submit(self, job: Callable[[], None]) -> Future[None]:
