@@ -121,7 +121,9 @@ def _tiles(keys: int) -> int:
 def _piece_tiles(lengths: list[int], heads: int, processors: int) -> int:
     """The size of piece with which jobs of these lengths end soonest. All are in tiles."""
     longest = max(lengths)
-    if 2 * longest * processors <= sum(lengths) * heads:
+    # Short jobs fill the gaps between long ones, but those of one length leave a wave part empty.
+    enough_waves = 2 if 2 * min(lengths) <= longest else _MOST_WAVES // 2
+    if enough_waves * longest * processors <= sum(lengths) * heads:
         return longest
 
     def waves(size: int) -> int:
