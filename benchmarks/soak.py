@@ -38,6 +38,12 @@ CODE = [row for row in GOLDEN.values() if row["id"].startswith("code")]
 PATIENCE = 300  # seconds for any one reply
 HEAVY_PATIENCE = 10  # after which a heavy input's client leaves, as some would take minutes
 ALLOWED_GROWTH_MB = 20
+# Left alone, glibc keeps much of what a heavy input freed, and a new peak would pass for a leak.
+THRIFTY_MALLOC = {
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_MMAP_THRESHOLD_": "131072",
+    "MALLOC_TRIM_THRESHOLD_": "131072",
+}
 # Few rows and pages, so that requests are preempted and the prefix cache evicts.
 FLAGS = (
     "--dtype", "float32", "--max-running-requests", 6, "--max-total-tokens", 1536,
@@ -236,9 +242,8 @@ class Traffic:
         disconnect: 4,
         bad_input: 4,
         batch: 1,
+        heavy_input: 6,
     }
-    # The allocator keeps much of what these take, and a new peak would pass for a leak.
-    FIRST_HALF_WEIGHTS: ClassVar = WEIGHTS | {heavy_input: 6}
 
 
 class TokenTraffic(Traffic):
@@ -262,7 +267,6 @@ class TokenTraffic(Traffic):
         cache_kinds.Answer.of(reply).check(expected, self._kind)
 
     WEIGHTS: ClassVar = {known_prompt: 6, Traffic.fresh_prompt: 1, Traffic.disconnect: 2}
-    FIRST_HALF_WEIGHTS: ClassVar = WEIGHTS
 
 
 class Soak:
@@ -283,10 +287,7 @@ class Soak:
         seconds = 60 * self._args.minutes / rounds
         for index in range(rounds):
             end = time.monotonic() + seconds
-            weights = (
-                self.traffic.FIRST_HALF_WEIGHTS if index < rounds // 2 else self.traffic.WEIGHTS
-            )
-            work = [self._client(end, weights) for _ in range(self._args.clients)]
+            work = [self._client(end) for _ in range(self._args.clients)]
             if index < rounds // 2:
                 work.append(
                     self._kill(signal.SIGSTOP if index % 3 == 2 else signal.SIGKILL, seconds)
@@ -303,7 +304,8 @@ class Soak:
             self.faults.append(f"{name}: {error!r}"[:400])
             print("FAULT", self.faults[-1], flush=True)
 
-    async def _client(self, end, weights):
+    async def _client(self, end):
+        weights = self.traffic.WEIGHTS
         while time.monotonic() < end:
             [kind] = self._random.choices(list(weights), weights.values())
             self.sent[kind.__name__] += 1
@@ -409,6 +411,6 @@ if __name__ == "__main__":
     start = serve_pair if args.split else serve
     with tempfile.TemporaryDirectory() as folder:
         model, new_traffic = model_and_traffic(args.cache, Path(folder, "model"))
-        with start(*FLAGS, *model, *flags, "--host", "127.0.0.1") as server:
+        with start(*FLAGS, *model, *flags, "--host", "127.0.0.1", env=THRIFTY_MALLOC) as server:
             faulty = asyncio.run(soak(server, args, new_traffic))
     sys.exit(faulty)
