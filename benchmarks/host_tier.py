@@ -26,8 +26,8 @@ from rorqual.config.model import ModelConfig
 SHARD = Path(__file__).parents[1] / "tests/fixtures/shapes/v3-shard"
 PREFIX = 32768  # tokens
 OVERSUBSCRIPTION = 4  # the sessions' tokens over the pool's
-TURNS = 3  # of which the first only fills the caches
-FITTING_SESSIONS, FITTING_RUNS = 3, 3
+SESSIONS = 32  # each is timed for one turn, after its history has been served
+FITTING_SESSIONS, FITTING_TURNS, FITTING_RUNS = 3, 3, 3
 
 
 class Served(NamedTuple):
@@ -38,22 +38,22 @@ class Served(NamedTuple):
 class Session:
     def __init__(self, conversation: Conversation, tokens: Tokens) -> None:
         self._tokens = tokens
-        self._context = tokens.draw([*conversation.system, *conversation.history])
+        self.context = tokens.draw([*conversation.system, *conversation.history])
         self.turns = conversation.turns
 
     async def take(self, engine: rorqual.Engine, turns: Sequence[Turn]) -> list[rorqual.Completion]:
         replies = []
         for turn in turns:
-            self._context += self._tokens.draw(turn.new)
+            self.context += self._tokens.draw(turn.new)
             params = rorqual.Params(max_tokens=turn.output, temperature=0, ignore_eos=True)
-            replies.append(await engine.async_generate(self._context, params))
-            self._context += replies[-1].token_ids
+            replies.append(await engine.async_generate(self.context, params))
+            self.context += replies[-1].token_ids
         return replies
 
 
-def serve(engine: rorqual.Engine, sessions: list[Session], turns: slice) -> Served:
+def serve(engine: rorqual.Engine, sessions: list[Session], turns: int) -> Served:
     async def all_at_once() -> list[list[rorqual.Completion]]:
-        return await asyncio.gather(*(each.take(engine, each.turns[turns]) for each in sessions))
+        return await asyncio.gather(*(each.take(engine, each.turns[:turns]) for each in sessions))
 
     began = time.perf_counter()
     replies = [reply for some in asyncio.run(all_at_once()) for reply in some]
@@ -64,10 +64,10 @@ def serve(engine: rorqual.Engine, sessions: list[Session], turns: slice) -> Serv
 
 
 def tokens_held(conversations: list[Conversation]) -> int:
-    """At their end. They share the system prompt."""
+    """After one turn. They share the system prompt."""
     spans = [*conversations[0].system]
     spans += [span for each in conversations for span in each.history]
-    turns = [turn for each in conversations for turn in each.turns]
+    turns = [each.turns[0] for each in conversations]
     spans += [span for turn in turns for span in turn.new]
     return sum(span.length for span in spans) + sum(turn.output for turn in turns)
 
@@ -106,27 +106,28 @@ def time_first_tokens(engine: rorqual.Engine, tokens: Tokens, length: int, pool:
     return loaded - resident
 
 
-def time_sessions(
-    engine: rorqual.Engine, conversations: list[Conversation], vocab: int
-) -> tuple[Served, Served]:
-    """Of them all, and of a few that fit. Those begin cold, so the tier saves all their pages."""
+def time_crowded(engine: rorqual.Engine, conversations: list[Conversation], vocab: int) -> float:
     sessions = [Session(each, Tokens(vocab, 0)) for each in conversations]
-    serve(engine, sessions, slice(1))
-    crowded, fitting = serve(engine, sessions, slice(1, None)), []
+    engine.generate_batch([each.context for each in sessions], rorqual.Params(max_tokens=0))
+    served = serve(engine, sessions, turns=1)
+    print(f"  {len(sessions)} sessions: {served.rate:.1f} tokens/s, {served.cached:.0%} cached")
+    return served.rate
+
+
+def time_fitting(engine: rorqual.Engine, conversations: list[Conversation], vocab: int) -> float:
+    """Each run begins cold, so the tier saves every page and is asked for none."""
+    rates = []
     for seed in range(1, 1 + FITTING_RUNS):
         sessions = [Session(each, Tokens(vocab, seed)) for each in conversations[:FITTING_SESSIONS]]
-        fitting.append(serve(engine, sessions, slice(None)))
-    print(
-        f"  {len(conversations)} sessions: {crowded.rate:.1f} tokens/s, {crowded.cached:.0%} cached"
-    )
-    print(f"  {FITTING_SESSIONS} sessions:", *(f"{run.rate:.1f}" for run in fitting), "tokens/s")
-    return crowded, sorted(fitting)[FITTING_RUNS // 2]
+        rates.append(serve(engine, sessions, FITTING_TURNS).rate)
+    print(f"  {FITTING_SESSIONS} sessions:", *(f"{rate:.1f}" for rate in rates), "tokens/s")
+    return median(rates)
 
 
 def main(model: str = str(SHARD), scale: str = "1") -> None:
     config = ModelConfig.load(Path(model))
-    agents = replace(WORKLOADS["agents"], turns=TURNS, scale=float(scale))
-    conversations = agents.conversations(agents.concurrency, run=1)
+    agents = replace(WORKLOADS["agents"], scale=float(scale))
+    conversations = agents.conversations(SESSIONS, run=1)
     pool, length = tokens_held(conversations) // OVERSUBSCRIPTION, int(PREFIX * float(scale))
     options = {
         "load_format": "dummy",
@@ -134,8 +135,11 @@ def main(model: str = str(SHARD), scale: str = "1") -> None:
         "speculative_algorithm": "NONE",
         "max_running_requests": agents.concurrency,
         "max_total_tokens": pool,
+        "cuda_graph_max_bs_prefill": 512,  # after such contexts, longer chunks need no graph
+        "standby_workers": "off",
     }
     tier = {"enable_hierarchical_cache": True, "hicache_ratio": OVERSUBSCRIPTION + 0.25}
+    loads = (time_crowded, time_fitting)
 
     with rorqual.Engine(model, **options, **tier) as engine:
         seconds = time_first_tokens(engine, Tokens(config.vocab_size, 0), length, pool)
@@ -144,12 +148,12 @@ def main(model: str = str(SHARD), scale: str = "1") -> None:
             rate, best = size / seconds, copy_rate()
             print(f"{rate / 1e9:.1f} GB/s, of {best / 1e9:.1f} for a plain copy: {rate / best:.0%}")
         print(f"With the tier, and a pool of {pool:,} tokens")
-        crowded, fitting = time_sessions(engine, conversations, config.vocab_size)
+        tiered = [timed(engine, conversations, config.vocab_size) for timed in loads]
     with rorqual.Engine(model, **options) as engine:
         print("Without it")
-        plain_crowded, plain_fitting = time_sessions(engine, conversations, config.vocab_size)
-    print(f"At {OVERSUBSCRIPTION} times the pool: {crowded.rate / plain_crowded.rate:.2f} times")
-    print(f"When everything fits, it costs {1 - fitting.rate / plain_fitting.rate:.1%}")
+        plain = [timed(engine, conversations, config.vocab_size) for timed in loads]
+    print(f"At {OVERSUBSCRIPTION} times the pool: {tiered[0] / plain[0]:.2f} times the throughput")
+    print(f"When everything fits, it costs {1 - tiered[1] / plain[1]:.1%}")
 
 
 if __name__ == "__main__":
