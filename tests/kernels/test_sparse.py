@@ -21,6 +21,7 @@ from rorqual.ops.sparse.checks import (
     sparse_trials,
     write_index_trial,
 )
+from rorqual.ops.sparse.encode import encode_queries
 from rorqual.ops.sparse.types import Selection
 from tests.data import SHAPES
 from tests.kernels.trials import assert_matches, changed, inputs_for
@@ -163,6 +164,27 @@ def test_if_invariant_a_token_scores_alike_in_a_chunk_alone_and_in_a_branch(
         launch.keep_batch_invariant(False)
 
 
+@pytest.mark.parametrize("page_size", [64, 192])
+@pytest.mark.parametrize("nodes", [1, 3, 16])
+@pytest.mark.parametrize("model", [V32, GLM], ids=["v32", "glm"])
+def test_hopper_s_scores_equal_the_portable_kernel_s(gpu, model, nodes, page_size, monkeypatch):
+    if not launch.platform().has_gluon:
+        pytest.skip("needs Hopper")
+    inputs, contexts = inputs_for(model, gpu, torch.bfloat16), [2047, None, 150_001, 70, 2111, 4096]
+    batch, latents = inputs.batch(contexts, nodes, [(2040, 29), (0, 3), (9000, 301)], page_size)
+    indexer, cache = random_indexer(inputs, batch), random_index_cache(inputs, batch, len(latents))
+    queries = encode_queries(*random_projections(inputs, len(batch.slots)), indexer, cache, batch)
+
+    def rows():
+        for found, trees, _ in kernel.score_in_turns(queries, cache, batch, indexer.topk):
+            lengths = (trees.context + trees.window).repeat_interleave(trees.masks.shape[1])
+            yield from (row[:n] for row, n in zip(found, lengths.tolist()) if n > indexer.topk)
+
+    actual = torch.cat(list(rows()))
+    monkeypatch.setattr(kernel, "_scorer", lambda *_: scores)
+    torch.testing.assert_close(actual, torch.cat(list(rows())), atol=2e-3, rtol=0)
+
+
 def compiled(target, model, steps):
     platform = Platform.named(target)
     inputs = inputs_for(model, torch.device("meta"), torch.bfloat16, platform)
@@ -176,7 +198,8 @@ def compiled(target, model, steps):
 @pytest.mark.parametrize("target", ["sm80", "sm90", "sm100", "gfx942"])
 def test_the_indexer_compiles_and_fits(target):
     report = compiled(target, V32, [(selecting, {"contexts": [5], "chunks": [(9, 1)]})])
-    assert {row.name for row in report} == {"_encode_index", "_score_index", "_choose_top_k"}
+    scorer = "_score_hopper" if target == "sm90" else "_score_index"
+    assert {row.name for row in report} == {"_encode_index", scorer, "_choose_top_k"}
     assert [row for row in report if row.error] == []
 
 

@@ -1,7 +1,9 @@
 """The sparse ops: which tokens are scored together, and which take dense attention."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +14,18 @@ from rorqual.ops.attention.kernel import attend_absorbed, latent_attention, late
 from rorqual.ops.batch import Activation, Chunks, ForwardBatch, Trees, upload
 from rorqual.ops.kv_cache import LayerCache
 from rorqual.ops.runtime.launch import platform
+from rorqual.ops.sparse import scores as portable_scores
 from rorqual.ops.sparse.encode import Queries, encode_queries, write_keys
-from rorqual.ops.sparse.scores import MOST_TOKENS, Readers, choose_tiles, score
+from rorqual.ops.sparse.scores import Readers
 from rorqual.ops.sparse.topk import choose, row_size
 from rorqual.ops.sparse.types import Indexer, Selection
 from rorqual.ops.weights import LatentAttention, Linear
 
 WORKSPACE_FLOATS = 96 << 20  # of scores; more only if a single tree's need more
 HEADS_AT_ONCE = 1 << 16  # tokens times heads in one launch of attention, which bounds its memory
+
+
+Scored = tuple[Tensor, Trees, int]  # rows of scores, their tokens as trees, and the first token
 
 
 def write_index(key: Tensor, indexer: Indexer, cache: LayerCache, batch: ForwardBatch) -> None:
@@ -38,11 +44,20 @@ def select(
     rows, context = batch.slots.new_empty(tokens), batch.slots.new_empty(tokens)
     trees = Trees(rows, context, rows.new_empty(tokens, 1, dtype=torch.int64), window=1)
     out = Selection(rows.new_empty(tokens, indexer.topk), trees)
-    if batch.trees:
-        _select_for_trees(queries, cache, batch, batch.trees, out)
-    if batch.chunks:
-        _select_for_chunks(queries, cache, batch, batch.chunks, out)
+    for scores, some, first in score_in_turns(queries, cache, batch, indexer.topk):
+        choose(scores, batch, some, first, out)
+        del scores  # before the chunks' workspace is made
     return out
+
+
+def score_in_turns(
+    queries: Queries, cache: LayerCache, batch: ForwardBatch, topk: int
+) -> Iterator[Scored]:
+    """As many tokens at a time as the workspace holds. Each turn overwrites the last."""
+    if batch.trees:
+        yield from _score_trees(queries, cache, batch, batch.trees, topk)
+    if batch.chunks:
+        yield from _score_chunks(queries, cache, batch, batch.chunks, topk)
 
 
 def sparse_attention(
@@ -100,31 +115,37 @@ def _attend_to_selected(
         attend_absorbed(q, kv, layer, cache, view, trees, part, out, feeds)
 
 
-def _select_for_trees(
-    queries: Queries,
-    cache: LayerCache,
-    batch: ForwardBatch,
-    trees: Trees,
-    out: Selection,
-) -> None:
+def _scorer(queries: Queries, batch: ForwardBatch) -> ModuleType:
+    _, heads, dim = queries.values.shape
+    fits = heads in (32, 64) and dim == 128 and queries.values.element_size() == 1
+    if platform().has_gluon and fits and batch.page_size % 64 == 0:
+        from rorqual.ops.sparse import hopper_scores
+
+        return hopper_scores
+    return portable_scores
+
+
+def _score_trees(
+    queries: Queries, cache: LayerCache, batch: ForwardBatch, trees: Trees, topk: int
+) -> Iterator[Scored]:
     """Only the device knows the lengths, so each token has room for the longest."""
-    count, width = trees.masks.shape
+    scorer, (count, width) = _scorer(queries, batch), trees.masks.shape
     size = row_size(batch.page_table.shape[1] * batch.page_size)
     at_once = min(count, max(1, WORKSPACE_FLOATS // (size * width)))
     scores = queries.weights.new_empty(at_once * width, size)
     for start in range(0, count, at_once):
         some = _some(trees, start, start + at_once)
         readers = Readers(some.rows, some.context, some.window, width, None)
-        score(queries, cache, batch, readers, out.slots.shape[1], start * width, scores)
-        choose(scores, batch, some, start * width, out)
+        scorer.score(queries, cache, batch, readers, topk, start * width, scores)
+        yield scores, some, start * width
 
 
-def _select_for_chunks(
-    queries: Queries, cache: LayerCache, batch: ForwardBatch, chunks: Chunks, out: Selection
-) -> None:
+def _score_chunks(
+    queries: Queries, cache: LayerCache, batch: ForwardBatch, chunks: Chunks, topk: int
+) -> Iterator[Scored]:
     """Even a short chunk takes the whole workspace, so the warm-up's peak holds for any prefix."""
-    tiles = choose_tiles(MOST_TOKENS, queries.values.shape[1], queries.values.element_size())
-    width, size = tiles.tokens * tiles.dots, row_size(_longest(chunks))
+    scorer = _scorer(queries, batch)
+    width, size = scorer.chunk_width(queries), row_size(_longest(chunks))
     cut = _cut(chunks, batch.tree_tokens, width)
     at_once, count = max(1, WORKSPACE_FLOATS // (size * width)), len(cut.rows)
     scores = queries.weights.new_empty(max(WORKSPACE_FLOATS, size * width))
@@ -133,9 +154,8 @@ def _select_for_chunks(
         groups = slice(start, min(start + at_once, count))
         first, stop = cut.host_firsts[groups.start], cut.host_firsts[groups.stop]
         readers = Readers(cut.rows[groups], cut.ends[groups], 0, width, cut.firsts[start:])
-        score(queries, cache, batch, readers, out.slots.shape[1], first, scores)
-        some = _some(cut.tokens, first - batch.tree_tokens, stop - batch.tree_tokens)
-        choose(scores, batch, some, first, out)
+        scorer.score(queries, cache, batch, readers, topk, first, scores)
+        yield scores, _some(cut.tokens, first - batch.tree_tokens, stop - batch.tree_tokens), first
 
 
 class _Cut(NamedTuple):

@@ -20,6 +20,9 @@ from rorqual.ops.sparse.encode import Queries
 SCORE_BOUND = tl.constexpr(types.SCORE_BOUND)
 MOST_TOKENS = 64  # in a group
 LONGEST_TILE = 256  # a row of scores is written in whole tiles
+PER_STEP = [
+    "table_stride", "rows", "contexts", "window", "width", "firsts", "groups", "first_token"
+]  # fmt: skip
 
 
 class Tiles(NamedTuple):
@@ -49,6 +52,12 @@ def choose_tiles(width: int, heads: int, element_size: int) -> Tiles:
     # With one token in a dot, its heads are summed in the same order whatever the step.
     tokens = 1 if platform().invariant else min(width, max(1, 128 // heads))
     return Tiles(64, tokens, min(width // tokens, 2), 4, 3, 4)
+
+
+def chunk_width(queries: Queries) -> int:
+    """How many of a chunk's tokens make a group."""
+    tiles = choose_tiles(MOST_TOKENS, queries.values.shape[1], queries.values.element_size())
+    return tiles.tokens * tiles.dots
 
 
 def score(
@@ -85,11 +94,7 @@ def _multiplies_e4m3() -> bool:
     return platform().multiplies_fp8 and platform().fp8_dtype == torch.float8_e4m3fn
 
 
-@triton.jit(
-    do_not_specialize=[
-        "table_stride", "rows", "contexts", "window", "width", "firsts", "groups", "first_token"
-    ]
-)  # fmt: skip
+@triton.jit(do_not_specialize=PER_STEP)
 def _score_index(
     queries, weights, keys, scales, page_table, table_stride,
     rows, contexts, window, width, firsts, groups, first_token, out, out_stride,
@@ -105,11 +110,7 @@ def _score_index(
         context = tl.load(contexts + group)
         length = context + window
         if length > TOPK:
-            if firsts is None:
-                first = first_token + group * width
-                stop = first + width
-            else:
-                first, stop = tl.load(firsts + group), tl.load(firsts + group + 1)
+            first, stop = tokens_of(group, width, firsts, first_token)
             first += tl.program_id(0) * TOKENS * DOTS
             pages = page_table + tl.load(rows + group).to(tl.int64) * table_stride
             held = ()
@@ -130,11 +131,26 @@ def _score_index(
                     products = tl.dot(key, held[dot][0], input_precision="ieee")
                     products = tl.maximum(products, 0.0) * held[dot][1]
                     total = tl.sum(products.reshape(TILE, TOKENS, HEADS), 2) * scale
-                    total = tl.where(total > -SCORE_BOUND, total, -SCORE_BOUND)  # NaN too
                     token = first + dot * TOKENS + tl.arange(0, TOKENS)[None, :]
                     target = out + (token - first_token).to(tl.int64) * out_stride + index[:, None]
-                    tl.store(target, tl.minimum(total, SCORE_BOUND), token < stop)
+                    tl.store(target, bounded(total), token < stop)
         group, start = group + 1, start + tl.cdiv(context, TILE) + tl.cdiv(window, TILE)
+
+
+@triton.jit
+def tokens_of(group, width, firsts, first_token):
+    """A group's first token, and where its tokens end."""
+    if firsts is None:
+        first = first_token + group * width
+        stop = first + width
+    else:
+        first, stop = tl.load(firsts + group), tl.load(firsts + group + 1)
+    return first, stop
+
+
+@triton.jit
+def bounded(total):
+    return tl.minimum(tl.where(total > -SCORE_BOUND, total, -SCORE_BOUND), SCORE_BOUND)  # NaN too
 
 
 @triton.jit
