@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 import sys
+from contextlib import aclosing
 
 import pytest
 
@@ -84,6 +85,34 @@ def test_walking_away_aborts_the_request(engine):
         asyncio.run(asyncio.wait_for(engine.async_generate("def", ENDLESS), 0.2))
     eventually(engine.flush_cache)
 
+    async def first_delta():
+        async with aclosing(engine.async_stream("def", ENDLESS)) as stream:
+            await anext(stream)
+            assert not engine.flush_cache()
+
+    asyncio.run(first_delta())
+    eventually(engine.flush_cache)
+
+
+def test_a_slow_async_reader_gets_fewer_deltas_and_every_token(engine):
+    async def read_late():
+        stream = engine.async_stream("def", Params(max_tokens=60, ignore_eos=True, temperature=0))
+        first = await anext(stream)
+        await asyncio.to_thread(eventually, engine.flush_cache)
+        return [first, *[delta async for delta in stream]]
+
+    deltas = asyncio.run(read_late())
+    assert sum(len(delta.token_ids) for delta in deltas) == 60
+    assert len(deltas) < 14
+
+
+def test_an_async_stream_raises_what_its_request_is_refused_for(engine):
+    async def read():
+        return [delta async for delta in engine.async_stream([10**6])]
+
+    with pytest.raises(RequestError, match="token ids"):
+        asyncio.run(read())
+
 
 @pytest.mark.parametrize(
     ("prompt", "params", "param"),
@@ -120,9 +149,11 @@ def test_closing_aborts_what_runs_and_refuses_more(engine):
     async def interrupted():
         running = asyncio.create_task(engine.async_generate("def", ENDLESS))
         await asyncio.to_thread(eventually, lambda: not engine.flush_cache())
+        stream = engine.async_stream("def", ENDLESS)
+        await anext(stream)
         await asyncio.to_thread(engine.close)
-        return await running
+        return await running, [delta async for delta in stream][-1]
 
-    assert asyncio.run(interrupted()).finish_reason == "abort"
+    assert [end.finish_reason for end in asyncio.run(interrupted())] == ["abort", "abort"]
     with pytest.raises(EngineError, match="closed"):
         engine.generate("def")

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from rorqual.config.deployment import Deployment
 from rorqual.config.options import Config
+from rorqual.engine.courier import Courier
 from rorqual.engine.generation import Generation
 from rorqual.engine.intake import MAX_PROMPT_LOGPROBS, MAX_PROMPT_TOKENS
 from rorqual.engine.params import Chat, Choices, Job, Params, Prompt, checked
@@ -20,6 +21,7 @@ from rorqual.errors import ConfigError, EngineError, RequestError
 
 T = TypeVar("T")
 _Steps = AsyncGenerator[list[Completion], None]
+_MOST_UNREAD, _READER_POLL_SECONDS = 8, 0.02
 
 
 class Engine:
@@ -37,6 +39,7 @@ class Engine:
         self._loop = asyncio.new_event_loop()
         self._thread = Thread(target=self._loop.run_forever, name="rorqual-engine", daemon=True)
         self._thread.start()
+        self._courier = Courier[list[Completion]]()
         self._closed = False
         atexit.register(self._service.backend.close)
         try:
@@ -95,13 +98,15 @@ class Engine:
     async def async_stream(
         self, prompt: Prompt, params: Params | None = None
     ) -> AsyncGenerator[Completion]:
-        steps = self._steps(_jobs([prompt], params, 1))
+        steps, unread = self._steps(_jobs([prompt], params, 1)), asyncio.Queue[list[Completion]]()
+        sending = self._start(self._send(steps, asyncio.get_running_loop(), unread))
         try:
-            while deltas := await self._await(_next(steps)):
+            while deltas := await unread.get():
                 for delta in deltas:
                     yield _unless_failed(delta)
+            await asyncio.wrap_future(sending)
         finally:
-            self._abort(steps)
+            sending.cancel()
 
     def flush_cache(self) -> bool:
         """Empties the prefix cache. False if requests are running."""
@@ -138,6 +143,23 @@ class Engine:
         with await self._service.submit(jobs) as generation:
             async for deltas in generation:
                 yield [delta.completion() for delta in deltas]
+
+    async def _send(
+        self,
+        steps: _Steps,
+        loop: asyncio.AbstractEventLoop,
+        unread: asyncio.Queue[list[Completion]],
+    ) -> None:
+        """An empty list comes last. While the reader is behind, tokens gather in one delta."""
+        try:
+            async for deltas in steps:
+                if deltas:
+                    self._courier.send(loop, unread, deltas)
+                while unread.qsize() >= _MOST_UNREAD and not self._closed:
+                    await asyncio.sleep(_READER_POLL_SECONDS)
+        finally:
+            self._courier.send(loop, unread, [])
+            await steps.aclose()
 
     async def _leave(self) -> None:
         await self._service.__aexit__()
