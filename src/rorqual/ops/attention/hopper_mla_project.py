@@ -1,6 +1,7 @@
 """`mla_absorb._project` on Hopper, in Gluon: a head's weights wait in registers for the splits.
 
 Splits are copied straight to the tensor cores, each into a lane of the matmul, and merged after.
+A program takes DIM of a head's outputs.
 """
 
 import triton.language as tl
@@ -34,14 +35,15 @@ def project_values(
     places: Tensor | None = None,
 ) -> None:
     tokens, up = part.stop - part.start, layer.kv_up
-    programs = max(1, platform().processors // layer.heads)  # for each head
+    parts = layer.heads * layer.value_dim // DIM.value
+    programs = max(1, platform().processors // parts)  # for each part
     block = min(LANES.value, next_power_of_2(cdiv(bound, programs)))
     launch(
-        _project_hopper, (layer.heads, min(programs, cdiv(tokens, block))),
+        _project_hopper, (parts, min(programs, cdiv(tokens, block))),
         *splits, places, tokens, splits.outputs.shape[1], up.weight, up.scale, *destination(out),
         part.start,
-        HEADS=layer.heads, BLOCK_ROWS=up.block_rows, POWER_OF_TWO=feeds.power_of_two_scales,
-        TOKENS=block, num_warps=8,
+        HEADS=layer.heads, NOPE=layer.nope_dim, VALUE=layer.value_dim, BLOCK_ROWS=up.block_rows,
+        POWER_OF_TWO=feeds.power_of_two_scales, TOKENS=block, num_warps=8,
     )  # fmt: skip
 
 
@@ -49,8 +51,8 @@ def project_values(
 def _project_hopper(
     outputs, log_masses, spans, places, tokens, width, weight, scales,
     out, out_scales, scale_stride, offset,
-    HEADS: gl.constexpr, BLOCK_ROWS: gl.constexpr, POWER_OF_TWO: gl.constexpr,
-    TOKENS: gl.constexpr, PDL: gl.constexpr,
+    HEADS: gl.constexpr, NOPE: gl.constexpr, VALUE: gl.constexpr, BLOCK_ROWS: gl.constexpr,
+    POWER_OF_TWO: gl.constexpr, TOKENS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [8, 1], [16, LANES, 16])
     BY_LANE: gl.constexpr = gl.SliceLayout(0, MMA)
@@ -59,8 +61,9 @@ def _project_hopper(
     EACH: gl.constexpr = LANES // TOKENS
     dtype: gl.constexpr = outputs.dtype.element_ty
     start_next(PDL)
-    head = gl.program_id(0)
-    row = (2 * head + 1) * DIM + gl.arange(0, DIM, gl.SliceLayout(1, WIDE))
+    part = gl.program_id(0)
+    head = part // (VALUE // DIM)
+    row = (head + 1) * NOPE + part * DIM + gl.arange(0, DIM, gl.SliceLayout(1, WIDE))
     column = gl.arange(0, RANK, gl.SliceLayout(0, WIDE))
     up = load_up(weight, scales, row, row >= 0, 0, column, RANK, BLOCK_ROWS).to(dtype)
     up = gl.allocate_shared_memory(dtype, [DIM, RANK], gl.NVMMASharedLayout(128, 16), up)
@@ -101,8 +104,8 @@ def _project_hopper(
         stored = first_token + gl.arange(0, TOKENS, gl.SliceLayout(1, merged.type.layout))
         channel = gl.arange(0, DIM, gl.SliceLayout(0, merged.type.layout))
         store_head(
-            out, out_scales, scale_stride, merged, offset + stored, stored < tokens, head, channel,
-            HEADS, DIM, POWER_OF_TWO,
+            out, out_scales, scale_stride, merged, offset + stored, stored < tokens, part, channel,
+            HEADS * VALUE // DIM, DIM, POWER_OF_TWO,
         )  # fmt: skip
 
 

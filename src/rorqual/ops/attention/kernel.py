@@ -35,13 +35,7 @@ def latent_attention(
     for trees, part in parts:
         attend_absorbed(q, kv, layer, cache, batch, trees, part, out, feeds)
     if spans:
-        write_latents(q, kv, layer, cache, batch, slice(first, None))
-        on_chunks = attend_chunks
-        if _hopper_takes_latents(layer, q) and layer.nope_dim == layer.value_dim == 128:
-            from rorqual.ops.attention.hopper_mla_prefill import attend_chunks as on_chunks
-        q, entry = q.unflatten(1, (layer.heads, -1)), Entry.of(layer, q.dtype)
-        for work, some, seen in _expand(layer, entry, cache, batch, spans, first):
-            on_chunks(q, seen, work, some, layer.softmax_scale, out, feeds.power_of_two_scales)
+        attend_expanded(q, kv, layer, cache, batch, spans, first, out, feeds)
     return out
 
 
@@ -71,14 +65,36 @@ def attend_absorbed(
     on_trees, project = attend_trees, project_values
     if _hopper_takes_latents(layer, q):
         from rorqual.ops.attention.hopper_mla_decode import attend_trees as on_trees
-
-        if layer.nope_dim == layer.value_dim == 128:
-            from rorqual.ops.attention.hopper_mla_project import project_values as project
+    if _hopper_takes_heads(layer, q):
+        from rorqual.ops.attention.hopper_mla_project import project_values as project
 
     early = trees is batch.trees and not batch.chunks
     queries = absorb_queries(q, kv, layer, cache, batch, part, bound, early)
     splits = on_trees(queries, _latent_heads(layer), cache, batch, trees)
     project(splits, layer, out, feeds, part, bound, trees.places)
+
+
+def attend_expanded(
+    q: Tensor,
+    kv: Tensor,
+    layer: LatentAttention,
+    cache: Tensor,
+    batch: ForwardBatch,
+    spans: tuple[Span, ...],
+    first: int,
+    out: Activation,
+    feeds: Linear,
+    visible: Tensor | None = None,
+) -> None:
+    """Writes the tokens from `first` on to the cache, and attends with them as these chunks."""
+    write_latents(q, kv, layer, cache, batch, slice(first, None))
+    on_chunks = attend_chunks
+    if _hopper_takes_heads(layer, q):
+        from rorqual.ops.attention.hopper_mla_prefill import attend_chunks as on_chunks
+    q, entry = q.unflatten(1, (layer.heads, -1)), Entry.of(layer, q.dtype)
+    for work, some, seen in _expand(layer, entry, cache, batch, spans, first):
+        seen = seen._replace(visible=visible)
+        on_chunks(q, seen, work, some, layer.softmax_scale, out, feeds.power_of_two_scales)
 
 
 def grouped_attention(
@@ -111,6 +127,11 @@ def _latent_heads(layer: LatentAttention) -> Heads:
 def _hopper_takes_latents(layer: LatentAttention, q: Tensor) -> bool:
     sizes = (layer.kv_norm.gain.shape[0], layer.rope.shape[1], q.element_size())
     return platform().has_gluon and sizes == (512, 64, 2)
+
+
+def _hopper_takes_heads(layer: LatentAttention, q: Tensor) -> bool:
+    sizes = (layer.nope_dim, layer.value_dim)
+    return _hopper_takes_latents(layer, q) and sizes in ((128, 128), (192, 256))  # V3's and GLM's
 
 
 def _passes(

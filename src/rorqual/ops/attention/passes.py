@@ -39,6 +39,7 @@ class Job(NamedTuple):
     first_key: int  # in the workspace
     keys: int
     piece: int = WHOLE  # which of the pieces' results it writes
+    position: int = 0  # of the first of these keys, in its row
 
 
 JOB_FIELDS = tl.constexpr(len(Job._fields))
@@ -91,10 +92,8 @@ def plan_jobs(work: Pass, heads: int, processors: int) -> Jobs:
             continue
         merges.append((job.token, job.count, pieces, len(starts)))
         for start, end in zip(starts, [*starts[1:], job.keys]):
-            first_key = job.first_key + start
-            jobs.append(
-                Job(job.token, job.count, job.first - start, first_key, end - start, pieces)
-            )
+            first, first_key = job.first - start, job.first_key + start
+            jobs.append(Job(job.token, job.count, first, first_key, end - start, pieces, start))
             pieces += 1
     jobs.sort(key=lambda job: (-job.keys, job.first_key))  # neighbours share their keys in L2
     device = work.key_tiles.device

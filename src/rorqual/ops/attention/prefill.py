@@ -12,6 +12,7 @@ from rorqual.ops.attention.decode import accumulate
 from rorqual.ops.attention.mla_absorb import destination, store_head
 from rorqual.ops.attention.passes import JOB_FIELDS, TILE, Jobs, Pass, plan_jobs
 from rorqual.ops.attention.split_kv import LOG2_E, LOWEST
+from rorqual.ops.attention.visible import load_words, word_and_bit
 from rorqual.ops.batch import Activation
 from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs
 from rorqual.ops.runtime.shapes import padded
@@ -25,6 +26,12 @@ class Gathered(NamedTuple):
     keys: Tensor  # [keys, kv heads, channels]
     values: Tensor  # with the same strides
     shared: Tensor | None  # [keys, channels]
+    visible: Tensor | None = None  # as `visible.py` says
+
+    @property
+    def bits(self) -> tuple[Tensor | None, int]:
+        """The first arguments of `load_words`."""
+        return self.visible, 0 if self.visible is None else self.visible.stride(0)
 
 
 class Pieces(NamedTuple):
@@ -65,7 +72,7 @@ def attend_chunks(
     launch(
         _flash, (TILE.value // block * jobs.table.shape[0], len(heads)),
         q, q.stride(0), seen.keys, seen.values, *seen.keys.stride()[:2],
-        seen.shared, 0 if seen.shared is None else seen.shared.stride(0),
+        seen.shared, 0 if seen.shared is None else seen.shared.stride(0), *seen.bits,
         jobs.table, heads.start, softmax_scale * LOG2_E, *pieces, *destination(out),
         HEADS=q.shape[1], GROUP=len(heads) // kv_heads, KEY=key_dim, SHARED=q.shape[2] - key_dim,
         VALUE=seen.values.shape[2], POWER_OF_TWO=power_of_two,
@@ -79,7 +86,9 @@ def _tiles(dim: int, element_size: int) -> tuple[int, int, int, int]:
     if element_size > 2 or next_power_of_2(dim) > 256:
         return 32, 16, 4, 1
     if dim > 192:  # GLM's heads
-        return (128, 32, 8, 3) if platform().name == "sm90" else (64, 32, 4, 1)
+        if platform().name == "sm90":
+            return 128, 32, 8, 3
+        return 64, 32, 8 if platform().name == "sm100" else 4, 1
     if platform().is_amd:
         return 128, 32, 4, 1
     if platform().shared_memory < 227 * 1024:
@@ -89,7 +98,7 @@ def _tiles(dim: int, element_size: int) -> tuple[int, int, int, int]:
 
 @triton.jit(do_not_specialize=["first_head"])
 def _flash(
-    q, q_stride, keys, values, key_stride, head_stride, shared, shared_stride,
+    q, q_stride, keys, values, key_stride, head_stride, shared, shared_stride, bits, bits_stride,
     jobs, first_head, scale, outputs, log_masses, out, out_scales, scale_stride,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, SHARED: tl.constexpr,
     VALUE: tl.constexpr, POWER_OF_TWO: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
@@ -112,7 +121,7 @@ def _flash(
 
     top, mass = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, padded(VALUE)], tl.float32)
-    end = min(first + count, tl.load(work + 4))
+    end, position = min(first + count, tl.load(work + 4)), tl.load(work + 6)
     diagonal = min((first + 1) // KEYS * KEYS, end)  # every query sees the keys before this
     for masked in tl.static_range(2):
         for index in range(diagonal if masked else 0, end if masked else diagonal, KEYS):
@@ -126,8 +135,12 @@ def _flash(
                 score = tl.dot(rotated, extra.T, score, input_precision="ieee")
             value = tl.load(values + entry + (offset + output), output[None, :] < VALUE, 0)
             visible = index + lanes[None, :] <= first + row[:, None] if masked else None
+            if bits is not None:
+                words = load_words(bits, bits_stride, token, row < count, position + index, KEYS)
+                word, bit = word_and_bit(words, lanes)
+                visible = (word & bit != 0) & visible if masked else word & bit != 0
             top, mass, total = accumulate(score * scale, visible, value, top, mass, total)
-    total, piece = total / mass[:, None], tl.load(work + 5)
+    total, piece = total / tl.where(mass == 0, 1.0, mass)[:, None], tl.load(work + 5)
     if piece < 0:
         store_head(
             out, out_scales, scale_stride, total, token, row < count, head, output,
