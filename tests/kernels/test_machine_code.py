@@ -1,6 +1,5 @@
 """On GPUs that nothing has been timed on, kernels do not spill, and they use the matrix units."""
 
-import re
 from itertools import product
 
 import pytest
@@ -18,8 +17,6 @@ from tests.kernels.trials import V3, inputs_for
 
 META = torch.device("meta")
 UNTUNED = {"gfx942": "v_mfma", "gfx950": "v_mfma", "sm100": "tcgen05.mma"}
-# Its 16,384 candidates take more registers than a program has, with any number of warps.
-KNOWN_SPILLS = {("sm100", "_choose_top_k"): 88}
 TREE = "--speculative-num-steps 3 --speculative-eagle-topk 2 --speculative-num-draft-tokens 6"
 LINES = {
     "tp": f"deepseek-v3 --tp 8 {TREE}",
@@ -102,9 +99,7 @@ def test_every_kernel_that_a_server_launches(target, line, capsys):
     status = main(["doctor", "--target", target, "--model", str(SHAPES / model), *flags])
     report = capsys.readouterr().out
     assert status == 0, report
-    slow = re.findall(r"^  (\w+) .*\n    SLOW: each thread spills (\d+)", report, re.MULTILINE)
-    assert report.count("SLOW") == len(slow), report
-    assert all(int(size) <= KNOWN_SPILLS.get((target, name), 0) for name, size in slow), report
+    assert "SLOW" not in report, report
     rows = {row.split()[0]: row for row in report.splitlines() if row.startswith("  _")}
     assert UNTUNED[target] in rows["_matmul_portable"]
     assert all("mma" in rows[name] or "mfma" in rows[name] for name in ("_attend", "_project"))

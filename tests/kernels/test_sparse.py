@@ -2,9 +2,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+import triton.language as tl
 
 from rorqual.config.layout import Layout
 from rorqual.config.model import ModelConfig
+from rorqual.ops.attention import passes
 from rorqual.ops.attention.checks import attention_trial
 from rorqual.ops.batch import Chunks, Span, Trees
 from rorqual.ops.checks.inputs import Inputs
@@ -80,6 +82,21 @@ def test_attention_equals_its_twin(device, step, monkeypatch):
     assert_matches(sparse_attention_trial(inputs, *inputs.batch(**STEPS[step])))
 
 
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
+)
+def test_chunks_under_a_mask_equal_their_twin(device, few_sharers, dtype, monkeypatch):
+    """Most tokens see nothing in their keys' second piece. The tree is too long for a mask."""
+    masks, expand = [], kernel.attend_expanded
+    monkeypatch.setattr(kernel, "_masking_pays", lambda *_: True)
+    monkeypatch.setattr(kernel, "attend_expanded", lambda *a: (masks.append(a[-1]), expand(*a)))
+    monkeypatch.setattr(passes, "_piece_tiles", lambda *_: 1)
+    inputs = inputs_for(changed(SMALL_GLM, num_attention_heads=1), device, dtype)
+    step = {"contexts": [3000], "chunks": [(128, 5), (0, 2), (27, 3)], "page_size": 16}
+    assert_matches(sparse_attention_trial(inputs, *inputs.batch(**step)))
+    assert len(masks) == 1 and masks[0] is not None
+
+
 def test_dense_chunks_beside_trees_give_a_quantised_result_as_trees_alone_do(device):
     """A graph is captured for the form that one token's result takes."""
     results = []
@@ -103,31 +120,51 @@ ROWS = {
     "rising": lambda n: torch.arange(n).float(),
     "falling": lambda n: -torch.arange(n).float(),
     "every size": lambda n: torch.randn(n) * 10 ** torch.empty(n).uniform_(-28, 28),
+    "one outlier": lambda n: torch.cat([torch.tensor([2e30]), torch.randn(n - 1)]),
     "adjacent": lambda n: 1 + torch.randint(0, 3, (n,)) * 2.0**-23,
 }
 
 
-@pytest.mark.parametrize("kind", ROWS)
-def test_top_k_is_exact_and_ties_go_to_the_earlier(device, kind):
-    """Each row ends in a tree's window, of which the token sees two slots."""
-    on_gpu = device.type == "cuda"
-    k = 2048 if on_gpu else 16
-    contexts = [k - 3, k - 1, 8 * k - 5, 8 * k - 4, 64 * k + 1] + [1 << 20] * on_gpu
-    inputs = inputs_for(SMALL_GLM, device)
-    identity = torch.arange(max(contexts) + 5, dtype=torch.int32, device=device)[None]
+def assert_top_k(row, k, window, mask):
+    """The row ends in a tree's window. Gives the row as the kernel left it."""
+    inputs, context = inputs_for(SMALL_GLM, row.device), len(row) - window
+    identity = torch.arange(len(row), dtype=torch.int32, device=row.device)[None]
     batch = replace(inputs.batch([0])[0], page_table=identity, page_size=1)
-    for context in contexts:
-        row = ROWS[kind](context + 5).to(device)
-        padded = row.new_full((1, topk.row_size(len(row))), torch.nan)
-        padded[0, : len(row)] = row
-        mask = inputs.tensor([[0b10001]], torch.int64)
-        trees = Trees(inputs.tensor([0]), inputs.tensor([context]), mask, window=5)
-        rest = Trees(inputs.tensor([-1]), inputs.tensor([-1]), mask.clone(), window=1)
-        topk.choose(padded, batch, trees, 0, out := Selection(identity.new_empty(1, k), rest))
+    padded = row.new_full((1, topk.row_size(len(row))), torch.nan)
+    padded[0, : len(row)] = row
+    masks = inputs.tensor([[mask]], torch.int64)
+    trees = Trees(inputs.tensor([0]), inputs.tensor([context]), masks, window)
+    rest = Trees(inputs.tensor([-1]), inputs.tensor([-1]), masks.clone(), window=1)
+    topk.choose(padded, batch, trees, 0, out := Selection(identity.new_empty(1, k), rest))
 
-        row[context + 1 : context + 4] = -torch.inf
-        best = row.argsort(descending=True, stable=True)[: min(k, context + 2)]
-        assert out.slots[0, : rest.context[0] + 1].tolist() == sorted(best.tolist()), context
+    row[[context + bit for bit in range(window) if not mask >> bit & 1]] = -torch.inf
+    best = row.argsort(descending=True, stable=True)[: min(k, context + mask.bit_count())]
+    assert out.slots[0, : rest.context[0] + 1].tolist() == sorted(best.tolist()), context
+    return padded[0]
+
+
+@pytest.fixture
+def few_sharers(device, monkeypatch):
+    if device.type != "cuda":  # the interpreter runs them one by one
+        monkeypatch.setattr(topk, "MOST_SHARERS", tl.constexpr(3))
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_top_k_is_exact_and_ties_go_to_the_earlier(device, few_sharers, kind):
+    k, longer = (2048, [30 * 2048, 1 << 20]) if device.type == "cuda" else (16, [])
+    for context in [k - 3, k - 1, 8 * k - 5, 8 * k - 4, 64 * k + 1, *longer]:
+        assert_top_k(ROWS[kind](context + 5).to(device), k, window=5, mask=0b10001)
+
+
+@pytest.mark.parametrize("misleads", [False, True])
+def test_a_long_row_takes_the_short_cut_unless_its_sample_misleads(device, few_sharers, misleads):
+    """Some programs list many scores, and others none. Only the long way writes a second level."""
+    k = 2048 if device.type == "cuda" else 512
+    row = (torch.arange(72 * k + 1, device=device) % (17 * k + 5)).float()  # with ties
+    row[: 36 * k] -= 17 * k
+    row[::36] += misleads * 100 * k  # where the samples are
+    left = assert_top_k(row, k, window=1, mask=1)
+    assert left[82 * k].isnan() != misleads
 
 
 @pytest.mark.parametrize("model", [V32, GLM], ids=["v32", "glm"])
@@ -211,7 +248,8 @@ def test_attention_at_glm_s_head_sizes_compiles_and_fits(target):
 
     steps = [{"contexts": [5] * 128, "nodes": 4}, {"contexts": [5], "chunks": [(0, 300)]}]
     report = compiled(target, GLM, [(dense, step) for step in steps])
-    assert {"_project", "_flash"} < {row.name for row in report}
+    suffix = "_hopper" if target == "sm90" else ""
+    assert {f"_project{suffix}", f"_flash{suffix}"} < {row.name for row in report}
     assert [row for row in report if row.error] == []
 
 
@@ -221,9 +259,10 @@ def test_no_length_or_count_needs_a_kernel_that_warming_up_missed(monkeypatch):
 
     monkeypatch.setattr(launch, "_check", lambda kernel, *_: kernel.__name__)
     warm_up = [{"contexts": [0] * trees} for trees in (1, 2, 4, 8, 16, 32)]
-    warm_up += [{"contexts": [0], "chunks": [(3000, 1)]}]
+    warm_up += [{"contexts": [0], "chunks": [(3000, 1)]}, {"chunks": [(0, 2049)]}]
     traffic = [{"contexts": [100_000] * trees} for trees in (1, 3, 17)]
     traffic += [{"contexts": [7] * 19, "chunks": [(131_072, 8191), (0, 65)]}]
+    traffic += [{"contexts": [7] * 3, "chunks": [(9001, 777), (0, 65)]}]
     warm, used = (
         compiled("sm90", V32, [(attending, step) for step in steps])
         for steps in (warm_up, warm_up + traffic)
@@ -239,3 +278,5 @@ def test_at_full_size(gpu, model, fp8_cache):
         assert_matches(trial)
     step = {"contexts": [140_000, 17], "nodes": 3, "chunks": [(70_000, 1501), (0, 2100)]}
     assert_matches(selecting(inputs, **step))
+    step = {"contexts": [9000], "chunks": [(20_001, 530), (0, 2100)]}
+    assert_matches(sparse_attention_trial(inputs, *inputs.batch(**step)))

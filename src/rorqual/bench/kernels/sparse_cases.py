@@ -17,6 +17,7 @@ from rorqual.ops.checks.inputs import Inputs
 from rorqual.ops.runtime.launch import platform
 from rorqual.ops.sparse import kernel as sparse
 from rorqual.ops.sparse.checks import random_index_cache, random_indexer, random_projections
+from rorqual.ops.sparse.encode import encode_queries
 
 RANKS = 8
 V32 = msgspec.structs.replace(
@@ -45,23 +46,31 @@ class Step(NamedTuple):
 STEPS = [
     *(Step(rows, context, 1) for rows in (1, 32) for context in (4096, 131072)),
     Step(32, 131072, 4),
+    Step(1, 4096, 4096),
     Step(1, 28672, 4096),
+]
+ATTENTION_STEPS = [
+    Step(1, 32768, 1),
+    *(Step(rows, 16384, 1) for rows in (32, 64)),
+    Step(32, 16384, 4),
+    *(Step(1, context, 4096) for context in (4096, 12288, 20480, 28672, 126976)),
 ]
 
 
 def cases() -> Iterator[Case]:
     for name, model in (("v3.2", V32), ("glm", GLM)):
-        yield from (_select(name, model, step) for step in STEPS)
-        yield from (_attend(name, model, step) for step in STEPS if step.context != 4096)
+        yield from (_index(name, model, step, whole) for step in STEPS for whole in (False, True))
+        yield from (_attend(name, model, step, False) for step in ATTENTION_STEPS)
+        yield from (_attend(name, model, step, True) for step in ATTENTION_STEPS[1::6])
 
 
-def _inputs(model: ModelConfig) -> Inputs:
+def _inputs(model: ModelConfig, fp8_cache: bool = False) -> Inputs:
     device = torch.device("cuda" if torch.cuda.is_available() else "meta")
-    return Inputs(model, Rank(heads=Shard(0, RANKS)), device, torch.bfloat16, platform())
+    return Inputs(model, Rank(heads=Shard(0, RANKS)), device, torch.bfloat16, platform(), fp8_cache)
 
 
-def _select(name: str, model: ModelConfig, step: Step) -> Case:
-    """The whole op: encoding, scores and the top-k. The floor is that of the scores."""
+def _index(name: str, model: ModelConfig, step: Step, whole: bool) -> Case:
+    """The scores, or the `whole` op with encoding and the top-k. The floor is the scores'."""
     _, *planes = attention_shape(model).planes(CacheFormat(), 0)
     size = step.rows * (step.context + step.tokens) * sum(plane.entry_bytes for plane in planes)
 
@@ -71,23 +80,30 @@ def _select(name: str, model: ModelConfig, step: Step) -> Case:
         indexer = random_indexer(inputs, batch)
         projections = random_projections(inputs, len(batch.positions))
         caches = [random_index_cache(inputs, batch, len(latents)) for _ in range(copies_for(size))]
-        return {
-            OURS: lambda i: sparse.select(*projections, indexer, caches[i % len(caches)], batch)
-        }
+        queries = [encode_queries(*projections, indexer, cache, batch) for cache in caches][-1]
+
+        def call(i: int) -> object:
+            cache = caches[i % len(caches)]
+            if whole:
+                return sparse.select(*projections, indexer, cache, batch)
+            return list(sparse.score_in_turns(queries, cache, batch, indexer.topk))
+
+        return {OURS: call}
 
     pairs = step.rows * step.tokens * (2 * step.context + step.tokens + 1) // 2
     flops = 2 * pairs * model.index_n_heads * model.index_head_dim
-    return Case(f"sparse select, {name}, {step}", size, flops, True, prepare)
+    op = "select" if whole else "scores"
+    return Case(f"sparse {op}, {name}, {step}", size, flops, True, prepare)
 
 
-def _attend(name: str, model: ModelConfig, step: Step) -> Case:
+def _attend(name: str, model: ModelConfig, step: Step, fp8_cache: bool) -> Case:
     """Each token's entries are random, so few tokens share any."""
     shape, topk = attention_shape(model, RANKS), model.index_topk
-    entry = shape.planes(CacheFormat(), 0)[0]
+    entry = shape.planes(CacheFormat(fp8=fp8_cache), 0)[0]
     size = step.rows * min(step.tokens * topk, step.context + step.tokens) * entry.entry_bytes
 
     def prepare() -> dict[str, Call]:
-        inputs = _inputs(model)
+        inputs = _inputs(model, fp8_cache)
         batch, cache = step.batch(inputs)
         indexer, tokens = random_indexer(inputs, batch), len(batch.positions)
         keys = random_index_cache(inputs, batch, len(cache))
@@ -97,7 +113,7 @@ def _attend(name: str, model: ModelConfig, step: Step) -> Case:
         ]
         layer = inputs.latent_attention(len(indexer.rope))
         q = inputs.normal(tokens, shape.heads * (model.qk_nope_head_dim + shape.rotary_dim))
-        kv = inputs.normal(tokens, entry.width)
+        kv = inputs.normal(tokens, inputs.entry.channels)
         feeds = inputs.linear(FP8_BLOCK, shape.heads * shape.value_dim)
         return {
             OURS: lambda i: sparse.sparse_attention(
@@ -106,4 +122,5 @@ def _attend(name: str, model: ModelConfig, step: Step) -> Case:
         }
 
     flops = 2 * step.rows * step.tokens * topk * shape.heads * shape.decode_channels
-    return Case(f"sparse attention, {name}, {step}", size, flops, False, prepare)
+    label = f"sparse attention, {name}, {step}{', fp8 cache' * fp8_cache}"
+    return Case(label, size, flops, False, prepare)

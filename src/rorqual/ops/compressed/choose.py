@@ -19,7 +19,8 @@ from rorqual.ops.runtime.shapes import padded
 from rorqual.ops.sparse.encode import hadamard
 from rorqual.ops.sparse.kernel import WORKSPACE_FLOATS
 from rorqual.ops.sparse.scores import SCORE_BOUND
-from rorqual.ops.sparse.topk import ABSENT, list_best, row_size, warps_for
+from rorqual.ops.sparse.threshold import ABSENT
+from rorqual.ops.sparse.topk import list_best, row_size, warps_for
 
 CANDIDATE_BLOCK = tl.constexpr(v4.CANDIDATE_BLOCK)
 _HEADS_AT_ONCE, _KEYS_AT_ONCE = tl.constexpr(8), tl.constexpr(64)

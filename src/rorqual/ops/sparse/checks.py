@@ -26,6 +26,7 @@ def sparse_trials(inputs: Inputs) -> Iterator[Trial]:
         inputs.batch([0, topk - 2, None, 2 * topk], nodes=4),
         inputs.batch([3 * topk], nodes=2, chunks=[(0, min(topk, 70))]),
         inputs.batch([5], chunks=[(2 * topk, 7), (max(topk - 20, 0), 41)]),
+        inputs.batch([7], chunks=[(topk + topk // 2, topk // 8 + 1)]),  # under a mask
     ):
         yield select_trial(inputs, batch, len(cache))
         yield sparse_attention_trial(inputs, batch, cache)
@@ -71,7 +72,7 @@ def select_trial(inputs: Inputs, batch: ForwardBatch, slots: int) -> Trial:
     projections = random_projections(inputs, len(batch.positions))
 
     def run(ops: Ops) -> Sequence[Tensor]:
-        chosen, trees = ops.select(*projections, indexer, _copy(cache), batch)
+        chosen, trees, _ = ops.select(*projections, indexer, _copy(cache), batch)
         if inputs.dtype != torch.float32:  # a value may round the other way, and tip a near tie
             members = chosen.new_zeros(len(chosen), slots, dtype=torch.float16)
             chosen = members.scatter_(1, chosen.long(), 1)

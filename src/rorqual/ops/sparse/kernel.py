@@ -9,9 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from triton import cdiv
 
-from rorqual.ops.attention.kernel import attend_absorbed, latent_attention, latent_output
-from rorqual.ops.batch import Activation, Chunks, ForwardBatch, Trees, upload
+from rorqual.ops.attention.kernel import (
+    attend_absorbed,
+    attend_expanded,
+    latent_attention,
+    latent_output,
+)
+from rorqual.ops.attention.passes import TILE
+from rorqual.ops.batch import Activation, Chunks, ForwardBatch, Span, Trees, upload
 from rorqual.ops.kv_cache import LayerCache
 from rorqual.ops.runtime.launch import platform
 from rorqual.ops.sparse import scores as portable_scores
@@ -23,7 +30,9 @@ from rorqual.ops.weights import LatentAttention, Linear
 
 WORKSPACE_FLOATS = 96 << 20  # of scores; more only if a single tree's need more
 HEADS_AT_ONCE = 1 << 16  # tokens times heads in one launch of attention, which bounds its memory
-
+_MASKED_REACH = 16  # times `topk`; no chunk that reaches further attends under a mask
+_EXPANSION = 400  # expanding a key costs about as much as attending to it with this many queries
+_GATHERING = 0.8  # the cost of an operation on chosen entries, beside one under a mask
 
 Scored = tuple[Tensor, Trees, int]  # rows of scores, their tokens as trees, and the first token
 
@@ -44,6 +53,12 @@ def select(
     rows, context = batch.slots.new_empty(tokens), batch.slots.new_empty(tokens)
     trees = Trees(rows, context, rows.new_empty(tokens, 1, dtype=torch.int64), window=1)
     out = Selection(rows.new_empty(tokens, indexer.topk), trees)
+    if batch.chunks:
+        # Made even if it goes unused, so that the warm-up's peak holds.
+        reach = cdiv(_MASKED_REACH * indexer.topk, TILE.value) * TILE.value
+        visible = rows.new_empty(tokens, reach // 32)
+        if indexer.topk < _longest(batch.chunks) <= reach and not platform().invariant:
+            out = out._replace(visible=visible)
     for scores, some, first in score_in_turns(queries, cache, batch, indexer.topk):
         choose(scores, batch, some, first, out)
         del scores  # before the chunks' workspace is made
@@ -69,19 +84,38 @@ def sparse_attention(
     selection: Selection,
     feeds: Linear,
 ) -> Activation:
-    """If no chunk reaches past `topk`, their tokens see all before them, and can share keys."""
+    """A token reads its own entries, unless the chunks are short enough to share theirs.
+
+    If none reaches past `topk`, their tokens see all before them. For some way beyond that, it is
+    still cheaper to attend to every key and hide most of them.
+    """
     topk, split = selection.slots.shape[1], batch.tree_tokens
     is_dense = batch.chunks and _longest(batch.chunks) <= topk and not platform().invariant
     if is_dense and not split:
         return latent_attention(q, kv, layer, cache, batch, feeds)
-    out, selected = latent_output(q, layer, feeds), slice(split if is_dense else None)
+    visible, spans = selection.visible, batch.chunks.spans if batch.chunks else ()
+    is_masked = visible is not None and _masking_pays(spans, topk, layer)
+    out, selected = latent_output(q, layer, feeds), slice(split if is_dense or is_masked else None)
     _attend_to_selected(q[selected], kv[selected], layer, cache, batch, selection, out, feeds)
+    if is_masked:
+        attend_expanded(q, kv, layer, cache, batch, spans, split, out, feeds, visible)
     if is_dense:
         rest = replace(
             batch, positions=batch.positions[split:], slots=batch.slots[split:], trees=None
         )
         _place(latent_attention(q[split:], kv[split:], layer, cache, rest, feeds), out, split)
     return out
+
+
+def _masking_pays(spans: tuple[Span, ...], topk: int, layer: LatentAttention) -> bool:
+    """By operations. Fewer than 64 heads take as long as 64 to attend to chosen entries."""
+    rank, rotary = len(layer.kv_norm.gain), layer.rope.shape[1]
+    beyond = [(start, n) for _, start, n in spans if start + n > topk]
+    pairs = sum(n * max(start + n // 2, topk) for start, n in beyond)
+    pairs += _EXPANSION * sum(start + n for _, start, n in spans)
+    chosen = topk * sum(n for _, n in beyond)
+    masked = pairs * layer.heads * (layer.nope_dim + rotary + layer.value_dim)
+    return masked < _GATHERING * chosen * max(layer.heads, 64) * (2 * rank + rotary)
 
 
 def _place(part: Activation, whole: Activation, first: int) -> None:
@@ -179,7 +213,7 @@ def _cut(chunks: Chunks, first: int, width: int) -> _Cut:
     arrays = (rows[edges[:-1]], positions[edges[1:] - 1] + 1, first + edges, rows, positions)
     joined = upload(np.concatenate(arrays), chunks.device)
     group_rows, ends, firsts, token_rows, context = joined.split([len(each) for each in arrays])
-    masks = joined.new_ones(total, 1, dtype=torch.int64)
+    masks = upload(np.ones((total, 1)), chunks.device, np.int64)  # the top-k reads them early
     tokens = Trees(token_rows, context, masks, window=1)
     return _Cut(group_rows, ends, firsts, (first + edges).tolist(), tokens)
 

@@ -41,6 +41,7 @@ class Selection(NamedTuple):
 
     slots: Tensor  # [tokens, topk]: in the order of their positions, and then zeros
     trees: Trees
+    visible: Tensor | None = None  # the same for chunks' tokens, as `attention/visible.py` says
 
     def shared_by(self, tokens: int) -> "Selection":
         """For `tokens` tokens, among which equal runs each take one token's entries."""

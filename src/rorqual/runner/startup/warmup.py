@@ -71,6 +71,12 @@ class WarmupPlans:
         yield from self._in_turns(self._deployment.tree, self._capacity.rows - len(chunks), chunks)
         for tokens in (1, min(_ON_LONGEST_PREFIX, self._longest)):
             yield from self._in_turns(PLAIN, 0, self._chunks(tokens, self._capacity.max_length))
+        if self._deployment.model.family.attention == "sparse_mla":
+            # If any step attends under a mask, then long chunks that end just past the top-k do.
+            end = self._deployment.model.index_topk + 1
+            size = min(end, self._longest)
+            chunks = self._chunks(size, end - size) * (self._capacity.step_tokens // size)
+            yield from self._in_turns(PLAIN, 0, chunks[: self._capacity.rows])
         yield from self.every_option()
 
     def every_option(self) -> Iterator[Plan]:
