@@ -64,6 +64,18 @@ def test_r1_captures_every_graph_at_the_first_try_and_as_planned(options, caplog
     assert tensors[0] == pytest.approx(tensors[1], abs=0.6 * GIB)
 
 
+@pytest.mark.slow
+def test_glms_million_tokens_of_context_take_no_more_workspace_than_planned():
+    path = str(SHAPES / "glm52")
+    config = Config.of(model_path=path, tp_size=8, load_format="dummy", skip_tokenizer_init=True)
+    whole = Deployment.resolve(replace(config, disable_cuda_graph=True))
+    deployment = replace(whole, model=whole.model.one_layer_of_each_kind())
+    runner, measured = start(deployment, SimulatedGpu(60 * GIB))
+    assert runner.capacity.max_length > 1_000_000
+    planned = Workspace.estimated(deployment, runner.model)
+    assert measured.step == pytest.approx(planned.step, abs=0.4 * GIB)
+
+
 @pytest.mark.parametrize("taken", [0.8, pytest.param(1, marks=pytest.mark.slow)])
 def test_the_pool_shrinks_without_another_load_if_memory_runs_short(taken, caplog):
     deployment, seen = v3(**SMALL), []

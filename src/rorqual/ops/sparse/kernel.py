@@ -90,6 +90,9 @@ def sparse_attention(
     still cheaper to attend to every key and hide most of them.
     """
     topk, split = selection.slots.shape[1], batch.tree_tokens
+    # Dense attention sizes its workspace by the page table, which may be a million tokens wide.
+    pages = cdiv(_MASKED_REACH * topk + TILE.value, batch.page_size)
+    batch = replace(batch, page_table=batch.page_table[:, :pages])
     is_dense = batch.chunks and _longest(batch.chunks) <= topk and not platform().invariant
     if is_dense and not split:
         return latent_attention(q, kv, layer, cache, batch, feeds)
