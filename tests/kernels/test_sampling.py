@@ -80,6 +80,20 @@ def test_filters_keep_ties(device):
     assert set(ours) == {7, 4500, 9000}
 
 
+@pytest.mark.parametrize("spread", [0.1, 5], ids=["flat", "peaked"])
+def test_filters_that_reject_most_draws(device, spread):
+    inputs = inputs_for(THREE_TILES, device)
+    logits = spread * inputs.normal(6, 9001)
+    logits[1, 5:4096:256] += 3 * spread  # all in one lane, whose peak hides the rest
+
+    def edit(table, _):
+        table.floats[:2, state.TOP_P], table.floats[2:4, state.MIN_P] = 0.2, 0.9
+        table.ints[4:, state.TOP_K] = inputs.tensor([2, 1000])
+
+    ours, expected = plain_sample(inputs, logits, edit)
+    assert ours == expected
+
+
 @pytest.mark.parametrize(("model", "topk"), [(POCKET_R1, 1), (THREE_TILES, 3)])
 def test_proposals_are_the_twins(device, model, topk):
     assert_matches(propose_trial(inputs_for(model, device), 3, topk))

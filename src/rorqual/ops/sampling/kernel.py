@@ -2,7 +2,12 @@
 
 Nothing is sorted. If the filters reject the noisy best token, they reject all that score no
 more, so the draw is repeated among the rest with the same noise. That is exact.
+
+To find those that score more, a tile is cut into lanes, each of every 256th token. Only the lanes
+with a higher peak are read again, and there are usually few.
 """
+
+import math
 
 import torch
 import triton
@@ -11,14 +16,14 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from rorqual.ops import state
-from rorqual.ops.runtime.launch import launch, wait_for_inputs, with_registers
+from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs, with_registers
 from rorqual.ops.sampling import twin
 from rorqual.ops.state import SamplingTable, TokenMasks, Tree
 from rorqual.protocol import plan
 
 FAULT, NO_TOKEN = tl.constexpr(plan.FAULT), tl.constexpr(plan.NO_TOKEN)
 LOWEST_DRAFT_SCORE = tl.constexpr(twin.LOWEST_DRAFT_SCORE)
-INF = tl.constexpr(float("inf"))
+INF, LOG2_E = tl.constexpr(math.inf), tl.constexpr(math.log2(math.e))
 HUGE = tl.constexpr(1e38)  # scores stay within this, so that their differences are finite
 
 TEMPERATURE, TOP_P, MIN_P, REPETITION, FREQUENCY, PRESENCE = map(
@@ -44,6 +49,8 @@ WHILE_REASONING = tl.constexpr(state.WHILE_REASONING)
 # A tile's summary: its best score (INF after a bad logit), then, relative to that, its noisy best
 # and its tempered mass, and the winning token's bits.
 BEST, NOISY, MASS, WINNER, SUMMARY = map(tl.constexpr, range(5))
+LANES = tl.constexpr(256)  # in a tile: one to a thread, so that a peak costs next to nothing
+BISECTIONS = tl.constexpr(6)
 
 
 def sample(
@@ -57,28 +64,24 @@ def sample(
     nodes, vocab = logits.shape
     tile, tiles = _tiling(vocab)
     summaries = logits.new_empty((nodes, tiles, SUMMARY.value))
-    scores = logits.new_empty((nodes, vocab))  # written only for rows with a filter
+    # These are written only for rows with a filter, and scores only if they are not the logits.
+    scores, peaks = logits.new_empty((nodes, vocab)), logits.new_empty((nodes, tiles * LANES.value))
     tokens = rows.new_empty(tree.tokens.shape)
     shared = (
-        scores,
-        summaries,
-        rows,
-        context,
-        tree.depths,
-        tokens.shape[1],
-        table.floats,
-        table.ints,
-    )
+        logits, logits.stride(0), scores, peaks, summaries, rows, context, tree.depths,
+        tokens.shape[1], table.floats, table.ints, masks.active,
+    )  # fmt: skip
+    # Penalties would take more registers than the rest, and leave room for fewer programs.
+    registers = {"maxnreg": 80} if platform().name == "sm90" else with_registers(128)
     launch(
         _summarise, (nodes, tiles),
-        *shared, logits, logits.stride(0), tree.tokens, tree.masks, table.counts,
-        table.bias_ids, table.bias_values, table.bias_until, table.bias_ids.stride(0),
-        masks.active, masks.words,
-        VOCAB=vocab, TILE=tile, num_warps=8, **with_registers(128),
+        *shared, tree.tokens, tree.masks, table.counts,
+        table.bias_ids, table.bias_values, table.bias_until, table.bias_ids.stride(0), masks.words,
+        VOCAB=vocab, TILE=tile, num_warps=8, **registers,
     )  # fmt: skip
     launch(
-        _draw, (nodes,), *shared, tokens,
-        VOCAB=vocab, TILE=tile, TILES=next_power_of_2(tiles), num_warps=8,
+        _draw, (nodes,), *shared, torch.empty_like(peaks, dtype=torch.int32), tokens,
+        VOCAB=vocab, TILE=tile, TILES=next_power_of_2(tiles), num_warps=8, **with_registers(255),
     )  # fmt: skip
     return tokens
 
@@ -107,7 +110,7 @@ def propose(
 
 
 def _tiling(vocab: int) -> tuple[int, int]:
-    tile = min(4096, next_power_of_2(vocab))
+    tile = min(4096, max(next_power_of_2(vocab), LANES.value))
     return tile, cdiv(vocab, tile)
 
 
@@ -128,11 +131,29 @@ def _mix(x):
 
 
 @triton.jit
-def _gumbel(seed, position, tokens):
+def _exponential(seed, position, tokens):
     u = uniforms(seed, position, tokens)
-    # -log1p(-u): the quotient undoes the rounding of 1 - u.
+    # -log1p(-u): the second term undoes the rounding of 1 - u, which is exact from a half on.
     rest = 1 - u
-    return -tl.log(tl.where(rest == 1, u, tl.log(rest) * (u / (rest - 1))))
+    return (u - (1 - rest)) * (1 + u) - tl.log(rest)
+
+
+@triton.jit
+def _gumbel(seed, position, tokens):
+    return -tl.log(_exponential(seed, position, tokens))
+
+
+@triton.jit
+def _weight(score, best, temperature):
+    return tl.exp2((score - best) * (LOG2_E / temperature))
+
+
+@triton.jit
+def _race(weights, seed, position, tokens):
+    """The noisy best's exponential, which takes one logarithm fewer, and its token."""
+    odds = weights / _exponential(seed, position, tokens)
+    best = tl.max(odds)  # two plain reductions cost less than one with indices
+    return best, tl.min(tl.where(odds == best, tokens, 2**31 - 1))
 
 
 @triton.jit
@@ -142,85 +163,104 @@ def _is_filtered(floats, ints):
 
 
 @triton.jit
-def _has_ended(drafts, path, width, ints):
+def _is_edited(ints, has_mask):
+    """Whether the scores may differ from the logits."""
+    edits = tl.load(ints + PENALISED) | tl.load(ints + BIASES) | tl.load(ints + THINK_UNTIL)
+    return (edits != 0) | (has_mask != 0)
+
+
+@triton.jit
+def _penalised(score, token, count, path, floats):
+    """A `path` is a tree's drafts, the mask of those above a node, and the tree's width."""
+    drafts, above, width = path
+    for draft in range(1, width):
+        count += tl.where(((above >> draft & 1) == 1) & (token == tl.load(drafts + draft)), 2, 0)
+    repetition, generated = tl.load(floats + REPETITION), count // 2
+    repeated = tl.where(score > 0, score / repetition, score * repetition)
+    score = tl.where(count > 0, repeated, score) - tl.load(floats + FREQUENCY) * generated
+    return score - tl.load(floats + PRESENCE) * (generated > 0)
+
+
+@triton.jit
+def _has_ended(path, ints):
     """Whether a draft on the path ends the reasoning."""
+    drafts, above, width = path
     end, exit_ = tl.load(ints + THINK_END), tl.load(ints + THINK_EXIT)
     endings = tl.zeros([], tl.int32)
     for draft in range(1, width):
         token = tl.load(drafts + draft)
-        endings += (((path >> draft & 1) == 1) & ((token == end) | (token == exit_))).to(tl.int32)
+        endings += (((above >> draft & 1) == 1) & ((token == end) | (token == exit_))).to(tl.int32)
     return endings > 0
 
 
-_PER_STEP = ["rows", "contexts", "depths", "width"]
+_PER_STEP = ["logits", "rows", "contexts", "depths", "width", "active"]
 
 
-@triton.jit(do_not_specialize=[*_PER_STEP, "logits", "drafts", "ancestors", "active", "words"])
+@triton.jit(do_not_specialize=[*_PER_STEP, "scores", "counts", "drafts", "ancestors", "words"])
 def _summarise(
-    scores, summaries, rows, contexts, depths, width, floats, ints, logits, logits_stride,
-    drafts, ancestors, counts, bias_ids, bias_values, bias_until, bias_stride, active, words,
+    logits, logits_stride, scores, peaks, summaries, rows, contexts, depths, width, floats, ints,
+    active, drafts, ancestors, counts, bias_ids, bias_values, bias_until, bias_stride, words,
     VOCAB: tl.constexpr, TILE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(PDL)
     node, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    token = tile * TILE + tl.arange(0, TILE)
-    inside = token < VOCAB
-    score = tl.load(logits + node * logits_stride + token, inside, 0)
+    first, nth = tile * TILE, tl.arange(0, TILE)  # apart, so that addresses share a register
+    token, inside = first + nth, nth < VOCAB - first
+    score = tl.load(logits + node * logits_stride + first + nth, inside, 0)
     tree = tl.program_id(0) // width
     row = tl.load(rows + tree).to(tl.int64)
     position = tl.load(contexts + tree) + tl.load(depths + node) + 1
     floats, ints = floats + row * FLOATS, ints + row * INTS
-    penalised, biases = tl.load(ints + PENALISED), tl.load(ints + BIASES)
     temperature, filtered = tl.load(floats + TEMPERATURE), _is_filtered(floats, ints)
-    has_mask, think_until = tl.load(active + node), tl.load(ints + THINK_UNTIL)
-    is_finite = tl.abs(score) < INF
-    is_sound, score = tl.min(is_finite.to(tl.int32)) == 1, tl.where(is_finite, score, 0)
+    has_mask, seed = tl.load(active + node), tl.load(ints + SEED)
+    is_edited = _is_edited(ints, has_mask)
+    is_sound = tl.sum(score * 0) == 0  # else NaN
 
-    if penalised != 0:
-        count = tl.load(counts + row * VOCAB + token, inside, 0)
-        path = tl.load(ancestors + node)
-        for draft in range(1, width):
-            on_path = (path >> draft & 1) == 1
-            count += tl.where(on_path & (token == tl.load(drafts + tree * width + draft)), 2, 0)
-        repetition, generated = tl.load(floats + REPETITION), count // 2
-        repeated = tl.where(score > 0, score / repetition, score * repetition)
-        score = tl.where(count > 0, repeated, score) - tl.load(floats + FREQUENCY) * generated
-        score -= tl.load(floats + PRESENCE) * (generated > 0)
-    for bias in range(row * bias_stride, row * bias_stride + biases):
-        until = tl.load(bias_until + bias)
-        holds = (position < until) | ((until == WHILE_REASONING) & (think_until > 0))
-        score += tl.where(
-            holds & (token == tl.load(bias_ids + bias)), tl.load(bias_values + bias), 0
-        )
-    allowed = inside
-    if has_mask != 0:
-        word = tl.load(words + node * ((VOCAB + 31) // 32) + token // 32, inside, 0)
-        allowed = (word >> token % 32 & 1) == 1
-    if think_until > 0:
-        end = tl.load(ints + THINK_END)
-        ended = _has_ended(drafts + tree * width, tl.load(ancestors + node), width, ints)
-        within_budget = (position < think_until) | (token == end)
-        allowed &= tl.where(ended, tl.load(ints + HAS_GRAMMAR) == 0, within_budget)
-    score = tl.where(inside & allowed, tl.minimum(score, HUGE), -INF)
-
-    best, winner = tl.max(score, 0, return_indices=True)
-    summary = summaries + (node * tl.num_programs(1) + tile) * SUMMARY
-    noisy = 0.0
-    if (temperature > 0) & (best > -INF):
-        tempered = (score - best) / temperature
-        noise = _gumbel(tl.load(ints + SEED), position, token)
-        noisy, winner = tl.max(tempered + noise, 0, return_indices=True)
+    if is_edited:
+        path = (drafts + tree * width, tl.load(ancestors + node), width)
+        if tl.load(ints + PENALISED) != 0:
+            count = tl.load(counts + row * VOCAB + first + nth, inside, 0)
+            score = _penalised(score, token, count, path, floats)
+        think_until = tl.load(ints + THINK_UNTIL)
+        for bias in range(row * bias_stride, row * bias_stride + tl.load(ints + BIASES)):
+            until = tl.load(bias_until + bias)
+            holds = (position < until) | ((until == WHILE_REASONING) & (think_until > 0))
+            score += tl.where(
+                holds & (token == tl.load(bias_ids + bias)), tl.load(bias_values + bias), 0
+            )
+        if has_mask != 0:
+            word = tl.load(words + node * ((VOCAB + 31) // 32) + first // 32 + nth // 32, inside, 0)
+            score = tl.where((word >> nth % 32 & 1) == 1, score, -INF)
+        if think_until > 0:
+            within_budget = (position < think_until) | (token == tl.load(ints + THINK_END))
+            is_free = tl.load(ints + HAS_GRAMMAR) == 0
+            score = tl.where(tl.where(_has_ended(path, ints), is_free, within_budget), score, -INF)
         if filtered:
-            tl.store(summary + MASS, tl.sum(tl.exp(tempered)))
-            tl.store(scores + node * VOCAB + token, score, inside)
+            tl.store(scores + node * VOCAB + first + nth, score, inside)
+    score = tl.where(inside, tl.minimum(score, HUGE), -INF)
+
+    peak = tl.max(score.reshape(TILE // LANES, LANES), 0)
+    best, entry = tl.max(peak), node * tl.num_programs(1) + tile
+    summary = summaries + entry * SUMMARY
+    if (temperature > 0) & (best > -INF):
+        weight = _weight(score, best, temperature)
+        odds, winner = _race(weight, seed, position, token)
+        noisy = tl.log(odds)
+        if filtered:
+            tl.store(summary + MASS, tl.sum(weight))
+    else:
+        noisy, winner = 0.0, tl.min(tl.where(score == best, token, VOCAB))
+    if filtered:
+        tl.store(peaks + entry * LANES + tl.arange(0, LANES), peak)
     tl.store(summary + BEST, tl.where(is_sound, best, INF))
     tl.store(summary + NOISY, noisy)
-    tl.store(summary + WINNER, (tile * TILE + winner).to(tl.float32, bitcast=True))
+    tl.store(summary + WINNER, winner.to(tl.float32, bitcast=True))
 
 
 @triton.jit(do_not_specialize=_PER_STEP)
 def _draw(
-    scores, summaries, rows, contexts, depths, width, floats, ints, chosen,
+    logits, logits_stride, scores, peaks, summaries, rows, contexts, depths, width, floats, ints,
+    active, lists, chosen,
     VOCAB: tl.constexpr, TILE: tl.constexpr, TILES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     node, tile = tl.program_id(0).to(tl.int64), tl.arange(0, TILES)
@@ -243,52 +283,87 @@ def _draw(
         if filtered:
             mass = tl.sum(tl.load(summary + MASS, bests > -INF, 0) * tl.exp(tempered))
             position = tl.load(contexts + tree) + tl.load(depths + node) + 1
-            own = scores + node * VOCAB
-            token = _filter(token, own, bests, mass, position, floats, ints, VOCAB, TILE)
+            # As integers, since AMD's compiler cannot choose between pointers.
+            own = (logits + node * logits_stride).to(tl.int64)
+            if _is_edited(ints, tl.load(active + node)):
+                own = (scores + node * VOCAB).to(tl.int64)
+            lane, first = tl.arange(0, TILES * LANES), node * tiles * LANES
+            peak = tl.load(peaks + first + lane, lane < tiles * LANES, -INF)
+            token = _filter(
+                token, own.to(scores.dtype), peak, lists + first, best, mass, position,
+                floats, ints, VOCAB, TILE,
+            )  # fmt: skip
     tl.store(chosen + node, token)
 
 
 @triton.jit
 def _filter(
-    token, scores, bests, mass, position, floats, ints, VOCAB: tl.constexpr, TILE: tl.constexpr
-):
-    """The noisy best token that the filters keep. Only tiles with a higher score are read."""
-    temperature, top_p = tl.load(floats + TEMPERATURE), tl.load(floats + TOP_P)
-    top_k, floor = tl.load(ints + TOP_K), tl.log(tl.load(floats + MIN_P))
-    best, tiles = tl.max(bests), tl.arange(0, bests.shape[0])
+    token, scores, peaks, listed, best, mass, position, floats, ints,
+    VOCAB: tl.constexpr, TILE: tl.constexpr,
+):  # fmt: skip
+    """The noisy best token that the filters keep. `listed` is room for a list of lanes."""
+    temperature, seed = tl.load(floats + TEMPERATURE), tl.load(ints + SEED)
+    limits = (tl.load(ints + TOP_K), tl.load(floats + TOP_P), mass, tl.load(floats + MIN_P))
     score = tl.load(scores + token)
     while score < best:
-        counts, masses = tl.zeros([TILE], tl.int32), tl.zeros([TILE], tl.float32)
-        tile = tl.min(tl.where(bests > score, tiles, VOCAB))
-        while tile < VOCAB:
-            _, higher, tempered = _above(scores, score, best, temperature, tile, VOCAB, TILE)
-            counts += higher.to(tl.int32)
-            masses += tl.exp(tempered)
-            tile = tl.min(tl.where((bests > score) & (tiles > tile), tiles, VOCAB))
-        kept = (top_k == 0) | (tl.sum(counts) < top_k)
-        kept &= (top_p >= 1) | (tl.sum(masses) < top_p * mass)
-        if kept & ((score - best) / temperature >= floor):
-            score = best
-        else:
-            seed, record = tl.load(ints + SEED), -INF
-            tile = tl.min(tl.where(bests > score, tiles, VOCAB))
-            while tile < VOCAB:
-                ids, _h, tempered = _above(scores, score, best, temperature, tile, VOCAB, TILE)
-                noisy = tl.where(tempered >= floor, tempered + _gumbel(seed, position, ids), -INF)
-                top, winner = tl.max(noisy, 0, return_indices=True)
-                token = tl.where(top > record, tile * TILE + winner, token)
-                record = tl.maximum(top, record)
-                tile = tl.min(tl.where((bests > score) & (tiles > tile), tiles, VOCAB))
-            score = tl.where(record > -INF, tl.load(scores + token), best)
+        is_rejected = _peaks_reject(score, peaks, best, temperature, limits)
+        if is_rejected:  # so is much above it, which need not be read
+            above = best
+            for _ in range(BISECTIONS):
+                middle = score / 2 + above / 2
+                rises = _peaks_reject(middle, peaks, best, temperature, limits) & (middle < best)
+                score, above = tl.where(rises, middle, score), tl.where(rises, above, middle)
+        lanes = _list_lanes(peaks > score, listed, TILE)
+        if not is_rejected:
+            counts = tl.zeros([LANES, TILE // LANES], tl.int32)
+            masses = tl.zeros([LANES, TILE // LANES], tl.float32)
+            for start in range(0, lanes, LANES):
+                _ids, others = _read_lanes(scores, listed + start, lanes - start, VOCAB, TILE)
+                counts += (others > score).to(tl.int32)
+                masses += tl.where(others > score, _weight(others, best, temperature), 0)
+            is_rejected = _is_full(tl.sum(counts), tl.sum(masses), limits)
+        if is_rejected:
+            record = 0.0
+            for start in range(0, lanes, LANES):
+                ids, others = _read_lanes(scores, listed + start, lanes - start, VOCAB, TILE)
+                weights = tl.where(others > score, _weight(others, best, temperature), 0)
+                odds, winner = _race(weights, seed, position, ids)
+                token, record = tl.where(odds > record, winner, token), tl.maximum(odds, record)
+        score = tl.where(is_rejected, tl.load(scores + token), best)
     return token
 
 
 @triton.jit
-def _above(scores, score, best, temperature, tile, VOCAB: tl.constexpr, TILE: tl.constexpr):
-    """A tile's tokens, which of them beat `score`, and the tempered scores of those."""
-    ids = tile * TILE + tl.arange(0, TILE)
-    others = tl.load(scores + ids, ids < VOCAB, -INF)
-    return ids, others > score, tl.where(others > score, (others - best) / temperature, -INF)
+def _peaks_reject(score, peaks, best, temperature, limits):
+    """Whether `score` fails min-p, or the peaks above it are by themselves enough to reject it."""
+    mass = tl.sum(tl.where(peaks > score, _weight(peaks, best, temperature), 0))
+    is_full = _is_full(tl.sum((peaks > score).to(tl.int32)), mass, limits)
+    return is_full | ((score - best) / temperature < tl.log(limits[3]))
+
+
+@triton.jit
+def _is_full(count, mass, limits):
+    """Whether top-k or top-p keeps nothing below some tokens, of this count and mass."""
+    top_k, top_p, whole, _ = limits
+    return ((top_k > 0) & (count >= top_k)) | ((top_p < 1) & (mass >= top_p * whole))
+
+
+@triton.jit
+def _list_lanes(wanted, listed, TILE: tl.constexpr):
+    """Lists the first token of each wanted lane, and gives their count."""
+    lane, wanted = tl.arange(0, wanted.shape[0]), wanted.to(tl.int32)
+    tl.debug_barrier()
+    tl.store(listed + tl.cumsum(wanted) - 1, lane // LANES * TILE + lane % LANES, wanted != 0)
+    tl.debug_barrier()
+    return tl.sum(wanted)
+
+
+@triton.jit
+def _read_lanes(scores, listed, count, VOCAB: tl.constexpr, TILE: tl.constexpr):
+    """The tokens and scores of a tile's worth of the listed lanes."""
+    first = tl.load(listed + tl.arange(0, LANES), tl.arange(0, LANES) < count, VOCAB)
+    ids = first[:, None] + tl.arange(0, TILE // LANES)[None, :] * LANES
+    return ids, tl.minimum(tl.load(scores + ids, ids < VOCAB, -INF), HUGE)
 
 
 @triton.jit(do_not_specialize=["rows", "contexts", "depth", "parents"])
