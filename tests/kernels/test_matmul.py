@@ -11,12 +11,12 @@ from rorqual.ops.batch import Activation
 from rorqual.ops.checks.weights import RandomWeights
 from rorqual.ops.interface import Ops
 from rorqual.ops.kernel_ops import KernelOps
-from rorqual.ops.matmul import dispatch, fp8
+from rorqual.ops.matmul import dispatch, fp8, portable_short, tiles
 from rorqual.ops.matmul import kernel as linear
 from rorqual.ops.matmul import twin as twin_matmul
 from rorqual.ops.matmul.tiles import Tile
+from rorqual.ops.moe import in_place, routing
 from rorqual.ops.moe import kernel as moe
-from rorqual.ops.moe import routing
 from rorqual.ops.moe import twin as twin_moe
 from rorqual.ops.runtime import launch, work_queue
 
@@ -190,6 +190,22 @@ def test_moe_with_padding_and_a_token_of_nans(device, form, tokens, part):
     assert_rows_close(got[others], wanted[others], TOLERANCE[form])
 
 
+@pytest.mark.parametrize(
+    ("block", "width"), [(64, 256), pytest.param(128, 128, marks=pytest.mark.slow)]
+)
+def test_short_rows_in_a_run_that_is_cut_short(device, monkeypatch, block, width):
+    untuned = replace(launch.platform(), tuned=False)
+    monkeypatch.setattr(launch, "_own_platform", lambda: untuned)
+    monkeypatch.setattr(routing, "block_for", lambda *_: block)
+    monkeypatch.setattr(portable_short, "RUN_OUTPUTS", 256)
+    random = weights_in("fp8", device)
+    layer = random.moe(random.router(384, 2, 1), width, 1)
+    x, live = Activation(random.normal(80, 384)), torch.arange(80, device=device) != 3
+    assert_rows_close(moe.moe(x, layer, live), twin_moe.moe(x, layer, live), TOLERANCE["fp8"])
+    tile = tiles.choices(untuned)[tiles.MatmulShape(8, 384, width, False, 128, block, 3)]
+    assert tile.kernel == ("short" if untuned.multiplies_fp8 else "portable")
+
+
 @pytest.mark.parametrize("tokens", [1, 4, 16, 32, 64, 128, 500, 1000, 3000])
 @pytest.mark.parametrize("model", ["v3", "v2-lite"])
 def test_a_layer_at_full_size(gpu, model, tokens):
@@ -217,7 +233,8 @@ def test_a_layer_at_full_size(gpu, model, tokens):
     else:
         experts = random.moe(random.router(hidden, 64, 6), 1408, 2)
     got, wanted = (ops.moe(normed, experts, all_live(x)) for ops in (moe, twin_moe))
-    assert torch.equal(got, moe.moe(normed, experts, all_live(x)))
+    if not in_place.may_sum_in_place(experts.experts.down, x.dtype):
+        assert torch.equal(got, moe.moe(normed, experts, all_live(x)))
     # Where two experts all but tie, the order of summation decides between them.
     logits = KernelOps.logits(normed.values, experts.router.weight)
     ours = routing.route(logits[None], experts, all_live(x)).experts.sort().values
@@ -257,7 +274,8 @@ def test_hoppers_experts_with_blocks_from_none_to_full(on_hopper, form, live_tok
     x, live = Activation(random.normal(3000, 1280)), torch.arange(3000).cuda() < live_tokens
     got, wanted = (ops.moe(x, layer, live) for ops in (moe, twin_moe))
     assert_rows_close(got, wanted, 2 * TOLERANCE[form])
-    assert torch.equal(got, moe.moe(x, layer, live))
+    if form != "fp8":  # which is summed in place, in any order
+        assert torch.equal(got, moe.moe(x, layer, live))
 
 
 @pytest.mark.parametrize("form", ["fp8", "bfloat16"])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rorqual.config.model import FP8_BLOCK
 from rorqual.ops.batch import Activation
-from rorqual.ops.matmul import portable
+from rorqual.ops.matmul import portable, portable_short
 from rorqual.ops.matmul.quantise import quantise_groups, swiglu, takes_fp8, with_room_to_quantise
 from rorqual.ops.matmul.tiles import MatmulShape, Tile, bucket, portable_tile, tile_for
 from rorqual.ops.moe.routing import Routes
@@ -53,6 +53,10 @@ def gated_matmul(x: Activation, weights: Mlp, routes: Routes | None = None) -> A
         parts = _run(x, layer, routes, tile, values.dtype)
         _finish(parts, out, down, gated=True, limit=weights.limit)
     return out
+
+
+def runs_on_hopper(x: Activation, layer: Linear, routes: Routes) -> bool:
+    return _tile(x, layer, routes, gated=False).kernel == "hopper"
 
 
 def _rows(x: Activation, routes: Routes | None) -> int:
@@ -103,6 +107,9 @@ def _run(
         from rorqual.ops.matmul import hopper_resident
 
         hopper_resident.matmul(x, layer, routes, tile, out)
+    elif tile.kernel == "short":
+        assert routes is not None
+        portable_short.matmul(x, layer, routes, tile, out[0])
     else:
         portable.matmul(x, layer, routes, tile, out, gated=False)
     return out

@@ -31,6 +31,7 @@ from rorqual.ops.runtime.work_queue import claim, claims
 from rorqual.ops.weights import Linear
 
 LEAST_STEPS = 8  # in a job, or claiming it would hold up the loads
+ADDING_STEPS = 4  # in a job that adds, or the columns being added to would outgrow the L2 cache
 _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float32: gl.float32}
 _LAYOUTS = {size: gl.NVMMASharedLayout(128, 8 * size) for size in (1, 2)}
 
@@ -42,23 +43,29 @@ def describe(weight: Tensor, length: int, rows: int) -> TensorDescriptor:
 
 
 def matmul(
-    x: Activation, layer: Linear, routes: Routes | None, out: Activation, gated: bool
+    x: Activation,
+    layer: Linear,
+    routes: Routes | None,
+    out: Activation,
+    gated: bool,
+    adds: bool = False,
 ) -> None:
-    """Fills `out`: only its FP8 form, if it has one."""
+    """Fills `out`: only its FP8 form, if it has one. Or `adds` each pick to its token's row."""
     outputs, inputs = layer.weight.shape[-2:]
-    weight, rows = describe(layer.weight, inputs, 128), out.values.shape[0]
+    weight = describe(layer.weight, inputs, 128)
+    rows = routes.experts.numel() if routes else len(out.values)
     source, x_scale = (x.values, None) if layer.scale is None else (x.quantised, x.scale)
     target = out.values if out.quantised is None else out.quantised
     assert source is not None
     tables = (routes.order, routes.blocks, routes.filled) if routes else (None, None, None)
-    run = max(LEAST_STEPS * 128 // (inputs * layer.weight.itemsize), 1)
+    run = max((ADDING_STEPS if adds else LEAST_STEPS) * 128 // (inputs * layer.weight.itemsize), 1)
     ragged = x_scale is not None and 0 < outputs % 256 <= 128  # the last tile has only one half
     launch(
         _matmul_hopper, (platform().processors,), source, x_scale, weight, layer.scale, target,
         out.scale, *tables, claims(target.device), rows, outputs, inputs, source.stride(0),
         0 if x_scale is None else source.shape[0], 0 if out.scale is None else target.shape[0],
-        rows // x.values.shape[0], run, gated, ragged, layer.power_of_two_scales,
-        _DTYPES[x.values.dtype], num_warps=4, maxnreg=168,
+        rows // len(x.values), rows // len(out.values) if adds else 0, run, gated, ragged,
+        layer.power_of_two_scales, _DTYPES[x.values.dtype], num_warps=4, maxnreg=168,
     )  # fmt: skip
 
 
@@ -66,9 +73,10 @@ def matmul(
 def _matmul_hopper(
     x, x_scale, weight, weight_scale, out, out_scale, order, blocks, filled, claims,
     rows, outputs, inputs, x_stride, x_scale_stride, out_scale_stride,
-    ROWS_PER_X: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr, RAGGED: gl.constexpr,
-    POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr, PDL: gl.constexpr,
+    ROWS_PER_X: gl.constexpr, ADDS: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr,
+    RAGGED: gl.constexpr, POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
+    """Unless it is 0, `ADDS` is how many rows are added to each of `out`'s."""
     STEP: gl.constexpr = weight.block_type.shape[1]
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     xs = gl.allocate_shared_memory(weight.dtype, [STAGES, 128, STEP], weight.layout)
@@ -84,9 +92,15 @@ def _matmul_hopper(
     target, both = (out, out_scale, out_scale_stride), (ring, stages, work)
     gl.warp_specialize(
         [
-            (_compute, (both, order, blocks, target, 0, RUN, GATED, RAGGED, POWER_OF_TWO, DTYPE)),
-            (_compute, (both, order, blocks, target, 64, RUN, GATED, RAGGED, POWER_OF_TWO, DTYPE)),
-            (_load, (both, order, blocks, claims, source, ROWS_PER_X, RUN, GATED)),
+            (
+                _compute,
+                (both, order, blocks, target, 0, ADDS, RUN, GATED, RAGGED, POWER_OF_TWO, DTYPE),
+            ),
+            (
+                _compute,
+                (both, order, blocks, target, 64, ADDS, RUN, GATED, RAGGED, POWER_OF_TWO, DTYPE),
+            ),
+            (_load, (both, order, blocks, claims, source, ROWS_PER_X, ADDS, RUN, GATED)),
         ],
         worker_num_warps=[4, 4],
         worker_num_regs=[224, 56],
@@ -94,10 +108,13 @@ def _matmul_hopper(
 
 
 @gluon.jit
-def _job(job, work, blocks, RUN: gl.constexpr):
+def _job(job, work, blocks, ADDS: gl.constexpr, RUN: gl.constexpr):
     """Its block, how many rows that holds, its first tile, and how many tiles it has."""
     count, runs, _, rows, outputs = work
-    block, run = locate(job, count, runs, 8 if blocks is None else 1)
+    if ADDS:  # all the blocks add to the same few columns at a time, which stay in the L2 cache
+        block, run = job % count, job // count
+    else:
+        block, run = locate(job, count, runs, 8 if blocks is None else 1)
     size = rows - block * 128 if blocks is None else gl.load(blocks + 2 * block + 1)
     tiles = 1 if RUN == 1 else gl.minimum(gl.cdiv(outputs, 256) - run * RUN, RUN)
     return block, size, run * RUN, tiles
@@ -113,7 +130,7 @@ def _rows_of(block, size, nth, order):
 @gluon.jit
 def _load(
     both, order, blocks, claims, source,
-    ROWS_PER_X: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr,
+    ROWS_PER_X: gl.constexpr, ADDS: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr,
 ):  # fmt: skip
     x, x_scale, weight, weight_scale, x_stride, x_scale_stride = source
     ring, stages, work = both
@@ -125,7 +142,7 @@ def _load(
     channel = gl.arange(0, STEP, gl.SliceLayout(0, WIDE))[None, :]
     turn, job = 0, gl.program_id(0)
     while job < count * runs:
-        block, size, first_tile, tiles = _job(job, work, blocks, RUN)
+        block, size, first_tile, tiles = _job(job, work, blocks, ADDS, RUN)
         expert = 0 if order is None else gl.load(blocks + 2 * block)
         row, used = _rows_of(block, size, gl.arange(0, 128, gl.SliceLayout(1, WIDE)), order)
         lines = x + (row // ROWS_PER_X).to(gl.int64)[:, None] * x_stride + channel
@@ -157,8 +174,8 @@ def _load(
 
 @gluon.jit
 def _compute(
-    both, order, blocks, target, OFFSET: gl.constexpr, RUN: gl.constexpr, GATED: gl.constexpr,
-    RAGGED: gl.constexpr, POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr,
+    both, order, blocks, target, OFFSET: gl.constexpr, ADDS: gl.constexpr, RUN: gl.constexpr,
+    GATED: gl.constexpr, RAGGED: gl.constexpr, POWER_OF_TWO: gl.constexpr, DTYPE: gl.constexpr,
 ):  # fmt: skip
     ring, stages, work = both
     count, runs, steps, _, outputs = work
@@ -168,7 +185,7 @@ def _compute(
     turn = 0
     job = hopper_ring.next_job(ring, turn)
     while job < count * runs:
-        block, size, first_tile, tiles = _job(job, work, blocks, RUN)
+        block, size, first_tile, tiles = _job(job, work, blocks, ADDS, RUN)
         row, used = _rows_of(block, size, nth, order)
         for done in range(tiles):
             tile = first_tile + done
@@ -178,15 +195,15 @@ def _compute(
                     hopper_ring.free(ring, turn + step)
             elif RAGGED and tile * 256 + 128 >= outputs:
                 only = _accumulate(ring, stages, turn, steps, OFFSET, MMA, 1)[0]
-                store(target[0], only, row, used, tile * 256, outputs)
+                store(target[0], only, row, used, tile * 256, outputs, ADDS)
             else:
                 first, second = _accumulate(ring, stages, turn, steps, OFFSET, MMA, 2)
                 if GATED:
                     result = swiglu(first, second, DTYPE)
                     store_gated(target, result, row, used, tile, outputs // 2, POWER_OF_TWO, DTYPE)
                 else:
-                    store(target[0], first, row, used, tile * 256, outputs)
-                    store(target[0], second, row, used, tile * 256 + 128, outputs)
+                    store(target[0], first, row, used, tile * 256, outputs, ADDS)
+                    store(target[0], second, row, used, tile * 256 + 128, outputs, ADDS)
             turn += steps
         job = hopper_ring.next_job(ring, turn)
 

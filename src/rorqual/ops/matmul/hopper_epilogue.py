@@ -32,12 +32,18 @@ def store_gated(
 
 
 @gluon.jit
-def store(out, result, row, used, start, width):
+def store(out, result, row, used, start, width, ADDS: gl.constexpr = 0):
     WIDE: gl.constexpr = _wide(out.dtype.element_ty.primitive_bitwidth)
     result = gl.convert_layout(result.to(out.dtype.element_ty), WIDE)
+    if ADDS:
+        row //= ADDS
     row = gl.convert_layout(gl.where(used, row, -1), gl.SliceLayout(1, WIDE))[:, None]
     column = start + gl.arange(0, 128, gl.SliceLayout(0, WIDE))[None, :]
-    gl.store(out + row.to(gl.int64) * width + column, result, (row >= 0) & (column < width))
+    out, inside = out + row.to(gl.int64) * width + column, (row >= 0) & (column < width)
+    if ADDS:
+        gl.atomic_add(out, result, inside, sem="relaxed")
+    else:
+        gl.store(out, result, inside)
 
 
 @gluon.constexpr_function

@@ -1,7 +1,7 @@
 """The matmul for a few tokens on Hopper, in Gluon.
 
-A program asks for all of its weights at once, into shared memory, and where it can it does so while
-the kernels before it still run. When its input is ready, little is left but to multiply.
+A program holds all of its weights in shared memory, and where it can it fetches them while the
+kernels before it still run. When its input is ready, little is left but to multiply.
 
 A tensor core takes 64 rows of weights, which would leave most processors without a tile. So a tile
 of 16 outputs, say, is folded: each row is cut in four, and so is each token, and of the matmuls of
@@ -25,8 +25,13 @@ from rorqual.ops.matmul.hopper import describe
 from rorqual.ops.matmul.tiles import Tile
 from rorqual.ops.moe.routing import Routes, blocks_of
 from rorqual.ops.runtime.async_copies import copy_gathered, copy_tile
-from rorqual.ops.runtime.launch import launch, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
 from rorqual.ops.weights import Linear
+
+# Asked for all at once, weights of this size would hold up the loads of the kernels before them.
+# Smaller ones soon pass, and larger ones need all the bandwidth.
+PACED_BYTES = range(8 << 20, 20 << 20)
+BURST_BYTES = 4 << 20  # on their way at a time; fewer leave the memory idle
 
 
 def matmul(x: Activation, layer: Linear, routes: Routes | None, tile: Tile, out: Tensor) -> None:
@@ -40,12 +45,23 @@ def matmul(x: Activation, layer: Linear, routes: Routes | None, tile: Tile, out:
     rows_per_x = rows // max(x.values.shape[0], 1)
     # The down projection, with a row of input for each pick, follows a matmul that saw its routes.
     settled = routes is None or (rows_per_x == 1 and routes.experts.shape[1] > 1)
+    steps = tile.inputs * layer.weight.itemsize // (128 * fold)
+    burst = _burst(layer, routes, steps) if settled else steps
     launch(
         _matmul_resident, (splits, -(-outputs // tile.outputs), blocks),
         source, x_scale, weight, layer.scale, out, *tables, rows, outputs, inputs,
         source.stride(0), 0 if x_scale is None else source.shape[0], rows_per_x,
-        picks, tile.tokens, fold, tile.inputs * layer.weight.itemsize // (128 * fold), settled,
+        picks, tile.tokens, fold, steps, burst, settled,
     )  # fmt: skip
+
+
+def _burst(layer: Linear, routes: Routes | None, steps: int) -> int:
+    """How many of its steps a program asks for at a time."""
+    size = layer.weight.nbytes
+    if routes:
+        size = size // len(layer.weight) * routes.expected_blocks
+    burst = round(steps * BURST_BYTES / size) if size in PACED_BYTES else steps
+    return min(max(burst, 1), steps)
 
 
 @gluon.jit
@@ -88,7 +104,7 @@ def _matmul_resident(
     x, x_scale, weight, weight_scale, out, picks, blocks,
     rows, outputs, inputs, x_stride, x_scale_stride, rows_per_x,
     PICKS: gl.constexpr, TOKENS: gl.constexpr, FOLD: gl.constexpr, STEPS: gl.constexpr,
-    SETTLED: gl.constexpr, PDL: gl.constexpr,
+    BURST: gl.constexpr, SETTLED: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
     HEIGHT: gl.constexpr = weight.block_type.shape[0]
     STEP: gl.constexpr = weight.block_type.shape[1]
@@ -102,6 +118,8 @@ def _matmul_resident(
     xs = gl.allocate_shared_memory(weight.dtype, [LINES, STEP], weight.layout)
     loaded = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(loaded, 1)
+    if SETTLED and picks is not None:  # the next layer's weights can follow these at once
+        start_next(PDL)
     if not SETTLED:
         wait_for_inputs(PDL)
     if picks is None:
@@ -113,10 +131,9 @@ def _matmul_resident(
             wait_for_inputs(PDL)
             return
 
-    mbarrier.expect(loaded, STEPS * weight.block_type.nbytes)
-    for nth in range(STEPS):
-        corner = [expert * outputs * FOLD + tile * HEIGHT, (split * STEPS + nth) * STEP]
-        copy_tile(weight, corner, loaded, weights.index(nth))
+    BURSTS: gl.constexpr = (STEPS + BURST - 1) // BURST
+    corner = (expert * outputs * FOLD + tile * HEIGHT, split * STEPS * STEP)
+    _fetch(weight, corner, weights, loaded, 0, BURST)
 
     # The input goes into shared memory in lines of 128 bytes: by step, then token, then piece.
     line = gl.arange(0, LINES, gl.SliceLayout(1, COPY))
@@ -134,6 +151,10 @@ def _matmul_resident(
         scale = gl.load(weight_scale + band * (inputs // 128) + step, scaled, 0.0)
         x_scale += step * x_scale_stride + x_row // rows_per_x
     row = _row_at(gl.arange(0, TOKENS, gl.SliceLayout(1, STORE)), found, rows, TOKENS)[:, None]
+    for burst in gl.static_range(1, BURSTS):
+        mbarrier.wait(loaded, (burst - 1) % 2)
+        tl.debug_barrier()
+        _fetch(weight, corner, weights, loaded, burst * BURST, min(BURST, STEPS - burst * BURST))
     if SETTLED:
         wait_for_inputs(PDL)
 
@@ -146,7 +167,7 @@ def _matmul_resident(
         scale *= gl.load(x_scale, scaled, 0.0)
         scales = gl.allocate_shared_memory(gl.float32, [LINES], PLAIN, scale)
     async_copy.wait_group(0)
-    mbarrier.wait(loaded, 0)
+    mbarrier.wait(loaded, (BURSTS - 1) % 2)
     tl.debug_barrier()
     total = _accumulate(weights, xs, scales, WIDTH)
 
@@ -159,6 +180,14 @@ def _matmul_resident(
     column = tile * OUTPUTS + gl.arange(0, OUTPUTS, gl.SliceLayout(0, STORE))[None, :]
     out += (split * rows + row).to(gl.int64) * outputs + column
     gl.store(out, result, (row >= 0) & (column < outputs))
+
+
+@gluon.jit
+def _fetch(weight, corner, weights, loaded, first, COUNT: gl.constexpr):
+    mbarrier.expect(loaded, COUNT * weight.block_type.nbytes)
+    for step in range(first, first + COUNT):
+        at = [corner[0], corner[1] + step * weight.block_type.shape[1]]
+        copy_tile(weight, at, loaded, weights.index(step))
 
 
 @gluon.jit

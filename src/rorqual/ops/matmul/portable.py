@@ -10,8 +10,11 @@ from rorqual.ops.matmul.quantise import swiglu, takes_fp8
 from rorqual.ops.matmul.tiles import Tile
 from rorqual.ops.matmul.widen import MX_BLOCK, load_widened
 from rorqual.ops.moe.routing import Routes, blocks_of
-from rorqual.ops.runtime.launch import launch, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, prefetch, wait_for_inputs
 from rorqual.ops.weights import Linear
+
+# The most that is brought into the L2 cache while the kernels before still run.
+DENSE_AHEAD_BYTES, SHARED_AHEAD_BYTES = 16 << 20, 4 << 20
 
 
 def matmul(
@@ -34,14 +37,26 @@ def matmul(
     share = -(-inputs // (splits * tile.inputs)) * tile.inputs
     rows_per_x = rows // max(x.values.shape[0], 1)
     blocks, picks, tables = blocks_of(routes, rows, tile.tokens)
+    ahead = _known_ahead(weight, routes, tile, first=rows_per_x > 1)
     launch(
         _matmul_portable, (blocks * -(-outputs // tile.outputs), splits),
         source, x.scale if fp8 else None, weight, layer.scale, layer.bias, out, *tables,
         rows, outputs, inputs, share, source.stride(0), source.shape[0] if fp8 else 0,
-        rows_per_x, layer.block_rows, picks, gated, inputs % tile.inputs == 0,
+        rows_per_x, *ahead, layer.block_rows, picks, gated, inputs % tile.inputs == 0,
         tile.tokens, tile.outputs, tile.inputs, tile.stages, float(limit),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
+
+
+def _known_ahead(
+    weight: Tensor, routes: Routes | None, tile: Tile, first: bool
+) -> tuple[Tensor, int]:
+    """Weights that are needed whatever the input, and how many bytes to prefetch: all or none."""
+    most = DENSE_AHEAD_BYTES if routes is None and tile.tokens < 64 else 0
+    if routes and routes.shared and first:  # the memory is idle while tokens are routed
+        weight, most = weight[-routes.shared :], SHARED_AHEAD_BYTES
+    is_aligned = weight.data_ptr() % 16 == 0
+    return weight, weight.nbytes // 16 * 16 if is_aligned and weight.nbytes <= most else 0
 
 
 @triton.jit
@@ -72,7 +87,7 @@ def _decode(bits, dtype: tl.constexpr):
 @triton.jit(do_not_specialize=["rows", "rows_per_x"])
 def _matmul_portable(
     x, x_scale, weight, weight_scale, bias, out, picks, blocks,
-    rows, outputs, inputs, share, x_stride, x_scale_stride, rows_per_x,
+    rows, outputs, inputs, share, x_stride, x_scale_stride, rows_per_x, ahead, ahead_bytes,
     SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
     LIMIT: tl.constexpr, PDL: tl.constexpr,
@@ -86,6 +101,7 @@ def _matmul_portable(
     weight_row = tl.minimum(column, outputs - 1)
     if GATED:  # each gate row beside its up row
         weight_row = weight_row // 2 + weight_row % 2 * (outputs // 2)
+    prefetch(ahead, ahead_bytes, PDL)
     wait_for_inputs(PDL)
 
     if picks is None:

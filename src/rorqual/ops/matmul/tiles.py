@@ -41,7 +41,7 @@ class MatmulShape(NamedTuple):
 class Tile(NamedTuple):
     """One program multiplies `tokens` x `outputs`, `inputs` at a time, over 1/`splits` of them."""
 
-    kernel: Literal["portable", "hopper", "resident", "torch"]
+    kernel: Literal["portable", "short", "hopper", "resident", "torch"]
     tokens: int = 0
     outputs: int = 0
     inputs: int = 0
@@ -78,6 +78,8 @@ def default_tile(problem: MatmulShape, platform: Platform) -> Tile:
     many = problem.block >= 128 if problem.block else problem.tokens * problem.outputs >= 2**21
     if many and suits_hopper(problem, platform):
         return Tile("hopper")
+    if short := _short_tile(problem, platform):
+        return short
     # Resident tiles pay where a whole matrix fits in shared memory, or an expert's rows are short.
     if problem.block:
         if _is_short(problem) and problem.block <= 32:
@@ -95,24 +97,36 @@ def has_one_tile(platform: Platform) -> bool:
 
 
 def _invariant_tile(problem: MatmulShape, usual: Tile, platform: Platform) -> Tile:
-    """On Hopper, tiles that neither split nor fold their inputs all give the same bits.
+    """On Hopper, tiles that split their inputs alike and do not fold them all give the same bits.
 
     They feed the same tensor core instruction in the same order, whatever their other sizes.
     """
-    if _has_gluon(problem, platform) and _invariant_splits(problem) == 1:
+    splits = _invariant_splits(problem)
+    if _has_gluon(problem, platform) and _splits_evenly(problem):
         options = [usual]
         if usual.kernel == "resident":
             options += sorted(resident_tiles(problem, platform), key=lambda tile: tile.outputs)
         for tile in options:
-            wide = tile.splits == 1 and tile.outputs >= 64 and tile.warps >= 4
-            if tile.kernel == "hopper" or wide:
+            wide = tile.outputs >= 64 and tile.warps >= 4
+            fits = wide and (splits == 1 or problem.inputs % (splits * tile.inputs) == 0)
+            if tile.splits == splits and (tile.kernel == "hopper" or fits):
                 return tile
     return portable_tile(problem, platform)
 
 
 def _invariant_splits(problem: MatmulShape) -> int:
-    narrow = problem.outputs <= _NARROW and not problem.block
-    return min(max(problem.inputs // 512, 1), MOST_SPLITS) if narrow else 1
+    """They follow from the matrix alone, so many tokens pay for what a few need."""
+    if problem.block:
+        return 1
+    if problem.outputs <= _NARROW:
+        return min(max(problem.inputs // 512, 1), MOST_SPLITS)
+    return 4 if 2 * problem.outputs <= problem.inputs and problem.outputs <= 5 * _NARROW else 1
+
+
+def _splits_evenly(problem: MatmulShape) -> bool:
+    """Whether `_invariant_splits` fall in the same places for each of the rule's tiles."""
+    splits = _invariant_splits(problem)
+    return splits == 1 or problem.inputs * problem.bits % (splits * 2048) == 0
 
 
 def _latency(problem: MatmulShape, tile: Tile, platform: Platform) -> float:
@@ -124,6 +138,15 @@ def _latency(problem: MatmulShape, tile: Tile, platform: Platform) -> float:
 
 def _is_short(problem: MatmulShape) -> bool:
     return problem.inputs * problem.bits // 8 <= 512
+
+
+def _short_tile(problem: MatmulShape, platform: Platform) -> Tile | None:
+    fp8 = problem.bits == 8 and platform.multiplies_fp8
+    shaped = problem.inputs <= 256 and problem.outputs % 128 == 0 and not problem.gated
+    if not (fp8 and shaped and problem.block >= 64):
+        return None
+    warps, stages = problem.block // 16, 2 if platform.is_amd else 3
+    return Tile("short", problem.block, 64, problem.inputs, 1, warps, stages)
 
 
 def suits_hopper(problem: MatmulShape, platform: Platform) -> bool:
@@ -138,7 +161,7 @@ def _has_gluon(problem: MatmulShape, platform: Platform) -> bool:
 
 
 def portable_tile(problem: MatmulShape, platform: Platform) -> Tile:
-    if has_one_tile(platform) or (platform.invariant and _invariant_splits(problem) > 1):
+    if has_one_tile(platform) or (platform.invariant and not _splits_evenly(problem)):
         problem = problem._replace(tokens=2 * ONE_BLOCK)
     most = largest_block(platform) if problem.tokens > 256 else 64
     tokens = problem.block or min(max(problem.tokens // 2, SMALLEST_BLOCK), most)
@@ -184,17 +207,22 @@ def _solves(problem: MatmulShape, tile: Tile, platform: Platform) -> bool:
         return whole_groups and tile.splits > 0 and problem.block in (0, tile.tokens)
     if tile.kernel == "resident":
         return tile in resident_tiles(problem, platform)
+    if tile.kernel == "short":
+        return tile == _short_tile(problem, platform)
     if tile == Tile("hopper"):
         return suits_hopper(problem, platform)
     return tile == Tile("torch") and problem.bits > 8 and not problem.block
 
 
-def block_for(each: float, platform: Platform) -> int:
-    """The most picks in a block, where even routing gives `each` to an expert."""
+def block_for(each: float, platform: Platform, in_place: bool = False) -> int:
+    """The most picks in a block, where even routing gives `each` to an expert.
+
+    `hopper` takes only 128, and skips an empty half. It pays sooner where it sums `in_place`.
+    """
     if has_one_tile(platform):
         return ONE_BLOCK
     block = max(bucket(int(2 * each)), SMALLEST_BLOCK)
-    if block == 64 and platform.has_gluon:  # `hopper` takes only 128, and skips an empty half
+    if block >= (32 if in_place else 64) and platform.has_gluon:
         return 128
     return min(block, largest_block(platform))
 

@@ -6,23 +6,32 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.batch import Activation
-from rorqual.ops.matmul.dispatch import gated_matmul, matmul, partial_matmuls
+from rorqual.ops.matmul.dispatch import gated_matmul, matmul, partial_matmuls, runs_on_hopper
+from rorqual.ops.moe.in_place import may_sum_in_place, sum_in_place
 from rorqual.ops.moe.routing import Routes, route
 from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
 from rorqual.ops.weights import Linear, Mlp, Moe
 
 
 def moe(x: Activation, layer: Moe, live: Tensor, token_ids: Tensor | None = None) -> Tensor:
-    router = Linear(layer.router.weight)
-    routes = route(partial_matmuls(x, router, None, torch.float32), layer, live, token_ids)
-    return run_experts(x, routes, layer.experts, len(x.values))
+    logits = partial_matmuls(x, Linear(layer.router.weight), None, torch.float32)
+    down = layer.experts.down
+    in_place = may_sum_in_place(down, x.values.dtype)
+    routes = route(logits, layer, live, token_ids, in_place)
+    inner = gated_matmul(x, layer.experts, routes)
+    if in_place and runs_on_hopper(inner, down, routes):
+        return sum_in_place(inner, down, routes)
+    return _sum_in_order(matmul(inner, down, routes), routes, len(x.values))
 
 
 def run_experts(x: Activation, routes: Routes, stack: Mlp, tokens: int) -> Tensor:
     """The weighted sum of the picks of each of the first `tokens`."""
-    hidden = x.values.shape[1]
-    results = matmul(gated_matmul(x, stack, routes), stack.down, routes)
-    out = x.values.new_empty((tokens, hidden))
+    return _sum_in_order(matmul(gated_matmul(x, stack, routes), stack.down, routes), routes, tokens)
+
+
+def _sum_in_order(results: Tensor, routes: Routes, tokens: int) -> Tensor:
+    hidden = results.shape[1]
+    out = results.new_empty((tokens, hidden))
     grid, picks = (tokens, -(-hidden // 1024)), routes.experts.shape[1]
     launch(_combine, grid, results, routes.experts, routes.weights, out, hidden, picks)
     return out

@@ -29,18 +29,25 @@ class Routes(NamedTuple):
     weights: Tensor  # float32 [tokens, picks]
     block: int  # the most picks in one
     expected_blocks: int
+    shared: int  # how many experts, at the end of the stack, every token picks
     order: Tensor | None = None  # [blocks, block]: picks
     blocks: Tensor | None = None  # [blocks, 2]: the expert, and how many picks; the empty come last
     filled: Tensor | None = None  # [1]: how many blocks are not empty
 
 
-def route(logits: Tensor, layer: Moe, live: Tensor, token_ids: Tensor | None = None) -> Routes:
+def route(
+    logits: Tensor,
+    layer: Moe,
+    live: Tensor,
+    token_ids: Tensor | None = None,
+    in_place: bool = False,
+) -> Routes:
     """`logits` is float32 [splits, tokens, routed experts], still to be summed."""
     stack, (_, tokens, routed) = len(layer.held) + layer.shared, logits.shape
     counts = logits.new_empty(bucket(stack), dtype=torch.int32) if is_sorted(tokens) else None
     each = bucket(tokens) * layer.router.top_k / routed
     picks = choose(logits, layer, live, counts, token_ids)
-    return in_blocks(*picks, counts, each, len(layer.held), layer.shared)
+    return in_blocks(*picks, counts, each, len(layer.held), layer.shared, in_place)
 
 
 def is_sorted(tokens: int) -> bool:
@@ -75,12 +82,18 @@ def choose(
 
 
 def in_blocks(
-    experts: Tensor, weights: Tensor, counts: Tensor | None, each: float, held: int, shared: int = 0
+    experts: Tensor,
+    weights: Tensor,
+    counts: Tensor | None,
+    each: float,
+    held: int,
+    shared: int = 0,
+    in_place: bool = False,
 ) -> Routes:
     """Even routing would give `each` tokens to an expert. `counts` is zeros, where `is_sorted`."""
-    block = block_for(each, platform())
+    block = block_for(each, platform(), in_place)
     expected = int(held * max(min(each, 1), each / block)) + shared
-    routes = Routes(experts, weights, block, max(expected, 1))
+    routes = Routes(experts, weights, block, max(expected, 1), shared)
     if counts is None:
         return routes._replace(block=SMALLEST_BLOCK)
     return _sort(routes, counts, held + shared)
