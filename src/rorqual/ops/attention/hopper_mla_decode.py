@@ -58,7 +58,9 @@ def attend_trees(
     few = trees is batch.trees and next_power_of_2(count) * rows <= 64
     fixed = platform().invariant  # the two blocks sum differently
     block = 16 if (few or rows <= 16) and not fixed else 64
-    programs = count_programs(trees, max(1, platform().processors // cdiv(rows, block)))
+    # A lone token leaves the next kernel a processor for each head, to load its weights meanwhile.
+    processors = platform().processors - (rows if count == width == 1 and rows <= 16 else 0)
+    programs = count_programs(trees, max(1, processors // cdiv(rows, block)))
     splits = KvSplits.empty(trees, programs, heads.queries, heads.dim, q)
     launch(
         _attend_hopper, (cdiv(rows, block), programs),
@@ -177,6 +179,9 @@ def _load(
                 _copy(latent, rotary, cache + slot * SLOT, wanted, loaded.index(stage))
             elif step % TURNS == TURN:
                 entries = _fetch_packed(cache + slot * PACKED_SLOT, wanted, plain.dtype)
+                if TURNS > 1:  # with one group, or a plain cache, this only slows the loads
+                    coming = (page * PAGE + ahead % PAGE).to(gl.int64)
+                    _prefetch_packed(cache + coming * PACKED_SLOT, needed & (tile + 1 < last))
                 mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
                 _widen(latent, rotary, entries, loaded.index(stage))
             step += 1
@@ -216,6 +221,19 @@ def _fetch_packed(source, wanted, dtype: gl.constexpr):
     for slab in gl.static_range(RANK // 64):
         slabs += (gl.load(words + 16 * slab, gl.convert_layout(wanted, WORDS), 0),)  # type: ignore[assignment]
     return slabs, rotary, scale
+
+
+@gluon.jit
+def _prefetch_packed(source, wanted):
+    """Brings entries into the L2 cache. Of the eight threads that have each, the first asks."""
+    EACH: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
+    thread = gl.arange(0, 8, gl.SliceLayout(0, EACH))[None, :]
+    size = gl.where(gl.convert_layout(wanted, EACH) & (thread == 0), PACKED_SLOT, 0)
+    gl.inline_asm_elementwise(
+        """{ .reg .pred asks; setp.ne.b32 asks, $2, 0;
+        @asks cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
+        "=r,l,r", [gl.convert_layout(source, EACH) + 0 * thread, size], gl.int32, False, 1,
+    )  # fmt: skip
 
 
 @gluon.jit
