@@ -67,7 +67,8 @@ def test_few_queries_on_a_long_prefix_are_cut_into_pieces(device, family, monkey
 
 
 @pytest.mark.parametrize(
-    ("prefix", "length", "heads"), [(32_768, 512, 16), (131_072, 1024, 3), (100_000, 130, 2)]
+    ("prefix", "length", "heads"),
+    [(32_768, 512, 16), (32_768, 2112, 16), (131_072, 1024, 3), (100_000, 130, 2)],
 )
 def test_pieces_keep_most_processors_busy(prefix, length, heads):
     (work,) = passes.plan_passes((Span(1, prefix, length),), 0, 1 << 20, torch.device("cpu"))
