@@ -5,6 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rorqual.bench.kernels import v4_cases
+from rorqual.bench.kernels.case import OURS
 from rorqual.config.cache import Rounding
 from rorqual.config.deployment import Deployment
 from rorqual.config.layout import AllToAll, Layout
@@ -129,22 +131,6 @@ def test_the_whole_model_on_the_kernels_gives_the_oracle_s_logits(
 
 
 @slow
-@pytest.mark.parametrize("name, target", [("V4.1-Flash", "gfx942")])
-def test_the_kernels_compile_and_fit_at_full_size(name, target):
-    model, platform = ModelConfig.load(REAL[name]), Platform.named(target)
-    inputs = Inputs(model, Layout(8).rank(7), torch.device("meta"), torch.bfloat16, platform)
-    step = Step(inputs, [5], chunks=[(9, 600)])
-    trials = [*matrix_trials(inputs, [1, 4096]), *stream_trials(inputs, [1])]
-    for kind in {model.v4.layer(index) for index in range(model.num_hidden_layers)}:
-        trials += step.trials(kind)
-    with launch.compile_only(platform) as report:
-        for trial in trials:
-            trial.run(KernelOps())
-    assert {"_attend_window", "_score_entries", "_pool"} < {row.name for row in report}
-    assert [row for row in report if row.error] == []
-
-
-@slow
 @pytest.mark.parametrize("name", ["V4.1-Flash", "V4-Flash"])
 def test_one_rank_s_warm_up_compiles_and_fits(name):
     """With few tokens in a step, since larger ones differ mostly in the matmuls' tiles."""
@@ -153,8 +139,22 @@ def test_one_rank_s_warm_up_compiles_and_fits(name):
     deployment, platform = Deployment.resolve(config, weights=False), Platform.named("sm90")
     with launch.compile_only(platform) as report:
         trace_warmup(deployment, Comm.unconnected(deployment.layout.rank(7)), KernelOps(), platform)
-    assert {"_attend_window", "_score_entries", "_pool"} < {row.name for row in report}
+    assert {"attend_window_hopper", "_matmul_widened", "_score_entries", "_pool"} < {
+        row.name for row in report
+    }
     assert [row for row in report if row.error] == []
+
+
+def test_the_benchmark_s_cases_launch_the_kernels_for_hopper(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(launch._Variants, "builder", lambda *_: None)
+    monkeypatch.setattr(launch, "_check", lambda kernel, *_: kernel.__name__)
+    monkeypatch.setattr(v4_cases, "_experts", v4_cases._experts.__wrapped__)
+    monkeypatch.setattr(v4_cases, "copies_for", lambda _: 1)
+    with launch.compile_only(Platform.named("sm90")) as names:
+        for case in v4_cases.cases([1, 8192]):
+            case.prepare()[OURS](0)
+    assert {"_matmul_widened", "_matmul_fp4", "_widen", "attend_window_hopper"} < set(names)
 
 
 @pytest.mark.parametrize("name", REAL)

@@ -8,10 +8,15 @@ import triton
 import triton.language as tl
 
 from rorqual.cli.main import main
+from rorqual.config.model import ModelConfig
 from rorqual.ops.attention import decode
+from rorqual.ops.compressed.checks import Step
+from rorqual.ops.kernel_ops import KernelOps
+from rorqual.ops.matmul.checks import matrix_trials
 from rorqual.ops.runtime import launch
 from rorqual.ops.runtime.machine_code import flaws, matrix_instructions
 from rorqual.ops.runtime.platform import Platform
+from rorqual.ops.streams.checks import stream_trials
 from tests.data import SHAPES
 from tests.kernels.trials import V3, inputs_for
 
@@ -88,6 +93,25 @@ def test_decode_attention_on_amd(target, fp8_cache, heads, slots):
     with launch.compile_only(platform) as report:
         decode.attend_trees(q, decode.Heads(heads, 1, 512, 64, 0.1), cache, batch, batch.trees)
     assert_sound(report, target, "_attend")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("shape", ["v41-shard", "v4-flash-shard"])
+@pytest.mark.parametrize("target", UNTUNED)
+def test_the_kernels_of_v4(target, shape):
+    model, platform = ModelConfig.load(SHAPES / shape), Platform.named(target)
+    inputs = inputs_for(model, META, torch.bfloat16, platform)
+    trials = [*stream_trials(inputs, [1, 4096])]
+    trials += [t for t in matrix_trials(inputs, [1, 256, 4096]) if t.op in ("linear", "moe")]
+    kinds = {model.v4.layer(index) for index in range(model.num_hidden_layers)}
+    for step, kind in product((Step(inputs, [5]), Step(inputs, [], chunks=[(9, 600)])), kinds):
+        trials += step.trials(kind)
+    with launch.compile_only(platform) as report:
+        for trial in trials:
+            trial.run(KernelOps())
+    assert {"_attend_window", "_score_entries", "_pool"} < {row.name for row in report}
+    assert_sound(report, target, "_matmul_portable")
 
 
 @pytest.mark.slow

@@ -200,6 +200,20 @@ def test_engram_s_rows_are_those_of_the_vectors():
     assert by_table.tolist() == list(vectors["rows"].values())
 
 
+def test_engram_s_rows_are_asked_for_before_the_experts_of_the_layer_before(v4_folders):
+    class Recording(Ops):
+        def __getattribute__(self, name):
+            if name in ("engram_lookup", "moe", "engram_update"):
+                called.append(name)
+            return super().__getattribute__(name)
+
+    called = []
+    engine = LocalEngine(v4_folders("v41"), ops=Recording(), **SMALL, **fixed_tree(None))
+    called.clear()
+    engine.generate(TEXT[:3], 1)
+    assert called == ["engram_lookup", "moe", "engram_update", "moe"] * 2 + ["moe"] * 3
+
+
 def test_tokens_fold_by_case_accents_and_space():
     words = [
         "The",

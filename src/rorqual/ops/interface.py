@@ -44,6 +44,7 @@ class Ops:
     window_attention = staticmethod(compressed.window_attention)
     read_streams = staticmethod(streams.read_streams)
     write_streams = staticmethod(streams.write_streams)
+    add_outputs = staticmethod(streams.add_outputs)
     engram_lookup = staticmethod(engram.engram_lookup)
     engram_update = staticmethod(engram.engram_update)
 

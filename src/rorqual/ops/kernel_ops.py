@@ -43,6 +43,7 @@ class KernelOps(Ops):
     window_attention = staticmethod(attend.window_attention)
     read_streams = staticmethod(streams.read_streams)
     write_streams = staticmethod(streams.write_streams)
+    add_outputs = staticmethod(streams.add_outputs)
     engram_lookup = staticmethod(engram.engram_lookup)
     engram_update = staticmethod(engram.engram_update)
 

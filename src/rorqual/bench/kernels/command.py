@@ -33,11 +33,12 @@ def run(args: argparse.Namespace) -> int:
         raise ConfigError("--table needs --tune")
     if not torch.cuda.is_available():
         raise ConfigError("bench kernels needs a GPU")
-    from rorqual.bench.kernels import attention_cases, matmul_cases, sparse_cases
+    from rorqual.bench.kernels import attention_cases, matmul_cases, sparse_cases, v4_cases
 
     cases = list(matmul_cases.cases(args.tokens or (TUNED_TOKENS if args.tune else TIMED_TOKENS)))
     if not args.tune:
         cases += [*attention_cases.cases(), *sparse_cases.cases()]
+        cases += v4_cases.cases(args.tokens or TIMED_TOKENS)
     cases = [case for case in cases if args.only in case.name]
     if not cases:
         raise ConfigError(f"--only {args.only!r} matches no case")

@@ -27,7 +27,8 @@ class GatheredExperts:
         if tokens is not None:  # the copy is aligned, as kernels were compiled to expect
             tokens = comm.gather_tokens(tokens.clone(), counts)
         routed = self.ops.moe(every, self.routed, batch.live, tokens)
-        return comm.sum_tokens(routed + self.ops.mlp(every, self.shared), counts)
+        both = self.ops.add_outputs(routed, self.ops.mlp(every, self.shared))
+        return comm.sum_tokens(both, counts)
 
 
 class DispatchedExperts:

@@ -67,12 +67,17 @@ class Layer:
         self.around_experts = Connection(builder, f"{name}.hc_ffn", f"{name}.ffn_norm")
         self.experts = experts(builder, f"{name}.ffn", kind)
 
-    def __call__(
-        self, streams: Streams, cache: LayerCache, batch: ForwardBatch, tokens: Tensor | None = None
-    ) -> Streams:
+    def __call__(self, streams: Streams, cache: LayerCache, batch: ForwardBatch) -> Streams:
+        return self.feed_forward(self.attend(streams, cache, batch), batch)
+
+    def attend(self, streams: Streams, cache: LayerCache, batch: ForwardBatch) -> Streams:
         x, mix = self.around_attention.read(streams)
         x = self.comm.heads.all_reduce(self.attention(x, cache, batch))
-        streams = self.around_attention.write(x, streams, mix)
+        return self.around_attention.write(x, streams, mix)
+
+    def feed_forward(
+        self, streams: Streams, batch: ForwardBatch, tokens: Tensor | None = None
+    ) -> Streams:
         x, mix = self.around_experts.read(streams)
         x = self.experts(x, tokens if self._routes_by_token else None, batch)
         return self.around_experts.write(x, streams, mix)

@@ -1,5 +1,6 @@
 """The decoder of DeepSeek-V4 and V4.1."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import msgspec
@@ -8,43 +9,16 @@ from torch import Tensor
 from rorqual.config.attention import attention_shape
 from rorqual.config.rope import RopeConfig
 from rorqual.config.tree_shape import TreeShape
-from rorqual.config.v4 import STREAMS
 from rorqual.models.layers.builder import LayerBuilder
 from rorqual.models.layers.rope import rope_table
 from rorqual.models.loading.engram import EngramSource
-from rorqual.models.loading.sources import WeightSlice
 from rorqual.models.model import Model
 from rorqual.models.v4.drafts import Dspark, StreamMtp, with_streams
+from rorqual.models.v4.engram import Engram
 from rorqual.models.v4.layer import Connection, Layer, Streams
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.engram.hashing import NgramHasher
 from rorqual.ops.kv_cache import KvCache
-
-
-class Engram:
-    """Each rank looks up the rows that it holds, for every attention group's tokens."""
-
-    def __init__(self, builder: LayerBuilder, tables: EngramSource, layer: int) -> None:
-        config, source, name = builder.config, builder.source, f"layers.{layer}.engram"
-        v4, hidden = config.v4, config.hidden_size
-        assert v4
-        self.ops, self.comm, self.eps = builder.ops, builder.comm, config.rms_norm_eps
-        self.table = tables.table(layer, planning=source.device.type == "meta")
-        first = v4.engram_layer_ids.index(layer) * v4.engram_rows
-        self.columns = slice(first, first + v4.engram_rows)
-        shape = ((STREAMS + 1) * hidden, v4.engram_rows * v4.engram_head_dim)
-        self.projection = source.linear(WeightSlice.of(f"{name}.wkv", *shape))
-        self.gains = (
-            source.array(f"{name}.q_weight", STREAMS, hidden),
-            source.array(f"{name}.k_weight", STREAMS, hidden),
-        )
-
-    def __call__(self, streams: Streams, rows: Tensor, batch: ForwardBatch) -> Streams:
-        ops, values = self.ops, streams.values
-        held = ops.engram_lookup(rows[:, self.columns], self.table, values.dtype)
-        embedded = Activation(self.comm.sum_tokens(held, batch.group_tokens))
-        keys_value = ops.linear(embedded, self.projection)
-        return streams._replace(values=ops.engram_update(values, keys_value, self.gains, self.eps))
 
 
 class StreamDecoder(Model):
@@ -92,11 +66,18 @@ class StreamDecoder(Model):
             if depth in taps:
                 tapped[depth] = streams.values.mean(1)
 
+        def fetch_for(index: int) -> Callable[[], Tensor] | None:
+            engram = self.engrams.get(index)
+            return engram.fetch(rows) if engram and rows is not None else None
+
+        fetching = fetch_for(0)
         for index, (layer, layer_cache) in enumerate(zip(self.layers, cache.layers)):
             tap(index)
-            if rows is not None and index in self.engrams:
-                streams = self.engrams[index](streams, rows, batch)
-            streams = layer(streams, layer_cache, batch, tokens)
+            if fetching:
+                streams = self.engrams[index](streams, fetching(), batch)
+            streams = layer.attend(streams, layer_cache, batch)
+            fetching = fetch_for(index + 1)  # no sooner, since a graph may end at attention
+            streams = layer.feed_forward(streams, batch, tokens)
         tap(len(self.layers))
         if self.dspark:
             caches = cache.layers[len(self.layers) :]

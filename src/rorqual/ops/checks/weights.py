@@ -47,7 +47,7 @@ class RandomWeights:
         exponents = (exponents / 2 - math.log2((3 if fp4 else 16) * inputs**0.5)).round()
         if not fp4:
             weight = replace(self, fp8=torch.float8_e4m3fn).linear(*shape).weight
-            return Linear(weight, exponents.exp2(), None, rows, block_columns=MX_BLOCK)
+            return Linear(weight, exponents.exp2(), None, rows, True, MX_BLOCK)
         codes = torch.empty((*stack, outputs, inputs // 2), dtype=torch.uint8, device=self.device)
         codes.random_(256, generator=self.generator)
         return Linear(codes, (exponents + 127).to(torch.uint8), None, rows, block_columns=MX_BLOCK)

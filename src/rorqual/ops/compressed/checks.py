@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from rorqual.config.attention import CompressedShape
 from rorqual.config.v4 import CANDIDATE_BLOCK, KEPT_STATES, LayerKind
 from rorqual.ops.batch import Places
 from rorqual.ops.checks.inputs import Inputs
-from rorqual.ops.checks.trial import FP8_ROUNDING, ROUNDING, Trial
+from rorqual.ops.checks.trial import FP8_ROUNDING, ROUNDING, Trial, call_trial
 from rorqual.ops.compressed import formats
 from rorqual.ops.compressed.types import (
     Chosen,
@@ -99,8 +100,8 @@ class Step:
 
         return Trial("compress", run, ROUNDING[wide])
 
-    def choose_trial(self, kind: LayerKind) -> Trial:
-        inputs, model, encoding = self.inputs, self.inputs.model, self._index_encoding()
+    def choose_arguments(self, kind: LayerKind) -> tuple[Any, ...]:
+        model, encoding = self.inputs.model, self._index_encoding()
         heads, most = model.index_n_heads, self.shape.v4.candidate_topk_blocks
         blocks = most if kind.candidates == "makes" else 0
         indexer = Indexer(replace(encoding, norm=None), heads, model.index_topk, blocks)
@@ -110,23 +111,25 @@ class Step:
             among = self._some_of(
                 (self.places.positions // kind.ratio) // CANDIDATE_BLOCK + 1, most
             )
+        return q, weights, indexer, keys, self.places, among
+
+    def choose_trial(self, kind: LayerKind) -> Trial:
+        inputs, arguments = self.inputs, self.choose_arguments(kind)
 
         def run(ops: Ops) -> Sequence[Tensor]:
             results = []
-            for indexes, counts in filter(
-                None, ops.choose_entries(q, weights, indexer, keys, self.places, among)
-            ):
-                is_listed = torch.arange(indexes.shape[1], device=q.device) < counts[:, None]
+            for indexes, counts in filter(None, ops.choose_entries(*arguments)):
+                is_listed = torch.arange(indexes.shape[1], device=inputs.device) < counts[:, None]
                 indexes = torch.where(is_listed, indexes + 1, 0)
                 if inputs.dtype != torch.float32:  # rounding may tip a near tie
-                    members = q.new_zeros(len(q), len(self.rope) + 1)
+                    members = self.rope.new_zeros(self.tokens, len(self.rope) + 1)
                     indexes = members.scatter_(1, indexes.long(), 1)
                 results += [indexes, counts]
             return results
 
         return Trial("choose_entries", run, 0 if inputs.dtype == torch.float32 else _NEAR_TIES)
 
-    def attention_trial(self, kind: LayerKind, block: int = 0) -> Trial:
+    def attention_arguments(self, kind: LayerKind, block: int = 0) -> tuple[Any, ...]:
         inputs, model, v4 = self.inputs, self.inputs.model, self.shape.v4
         window = self._entries(self._encoding(compressed=False), 1)
         sinks = 3 + inputs.normal(inputs.heads, dtype=torch.float32)
@@ -137,11 +140,11 @@ class Step:
             compressed = self._entries(self._encoding(compressed=True), kind.ratio)
         if kind.is_sparse:
             chosen = self._some_of((self.places.positions + 1) // kind.ratio, model.index_topk)
+        return q, layer, window.plane, self.places, compressed, chosen
 
-        def run(ops: Ops) -> Sequence[Tensor]:
-            return [ops.window_attention(q, layer, window.plane, self.places, compressed, chosen)]
-
-        return Trial("window_attention", run, 2 * ROUNDING[inputs.dtype])
+    def attention_trial(self, kind: LayerKind, block: int = 0) -> Trial:
+        tolerance = 2 * ROUNDING[self.inputs.dtype]
+        return call_trial("window_attention", tolerance, *self.attention_arguments(kind, block))
 
     def _some_of(self, available: Tensor, most: int) -> Chosen:
         """Evenly spread, and ending with the last."""

@@ -12,8 +12,9 @@ from triton import cdiv
 from rorqual.config import v4
 from rorqual.ops.attention.paging import slots_of
 from rorqual.ops.batch import Places
-from rorqual.ops.compressed.entry_access import load_entries, rounded, turn, widened
+from rorqual.ops.compressed.entry_access import angles_at, load_entries, rounded, scale_of, turn
 from rorqual.ops.compressed.types import Chosen, Entries, Indexer
+from rorqual.ops.matmul.widen import widened, widens_in_pairs
 from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs
 from rorqual.ops.runtime.shapes import padded
 from rorqual.ops.sparse.encode import hadamard
@@ -41,8 +42,17 @@ def choose_entries(
     blocks = _empty(places, indexer.candidate_blocks) if indexer.candidate_blocks else None
     fewest = min(indexer.topk, indexer.candidate_blocks * v4.CANDIDATE_BLOCK or indexer.topk)
 
-    def choose(start: int, stop: int, reach: int, together: int, scores: Tensor | None) -> None:
-        most = candidates.indexes.shape[1] * v4.CANDIDATE_BLOCK if candidates else reach
+    listed = candidates.indexes.shape[1] * v4.CANDIDATE_BLOCK if candidates else 0
+
+    def choose(
+        start: int,
+        stop: int,
+        reach: int,
+        among: Chosen | None,
+        together: int,
+        scores: Tensor | None,
+    ) -> None:
+        most = listed if among else reach
         size = _room(most, blocks is not None)
         if scores is None:
             scores = head_weights.new_empty(min(stop * size, max(WORKSPACE_FLOATS, size)))
@@ -50,19 +60,27 @@ def choose_entries(
         for first in range(start, stop, at_once):
             part = range(first, min(first + at_once, stop))
             rows = scores[: len(part) * size].view(-1, size)
-            _score(queries, head_weights, keys, places, candidates, part, together, fewest, rows)
+            _score(queries, head_weights, keys, places, among, part, together, fewest, rows)
             if blocks:
                 _rank(rows, row_size(most), keys, places, None, part, blocks)
-            _rank(rows, 0, keys, places, candidates, part, best)
+            _rank(rows, 0, keys, places, among, part, best)
 
     if split:  # only the device knows these lengths, so each token has room for the longest
-        choose(0, split, places.page_table.shape[1] * places.page_size // keys.ratio, 1, None)
+        choose(
+            0,
+            split,
+            places.page_table.shape[1] * places.page_size // keys.ratio,
+            candidates,
+            1,
+            None,
+        )
     if split < tokens:  # even a short chunk takes the whole workspace, as the warm-up's did
-        shares = not (candidates or platform().invariant) and q.element_size() == 2
-        together = max(_COLUMNS // queries.shape[1], 1) if shares else 1
         reach = places.chunks_end // keys.ratio
+        among = candidates if reach > listed else None  # until then, every block is a candidate
+        shares = not (among or platform().invariant) and q.element_size() == 2
+        together = max(_COLUMNS // queries.shape[1], 1) if shares else 1
         workspace = head_weights.new_empty(max(WORKSPACE_FLOATS, _room(reach, True)))
-        choose(split, tokens, reach, together, workspace)
+        choose(split, tokens, reach, among, together, workspace)
     return best, blocks
 
 
@@ -109,7 +127,8 @@ def _score(
         places.rows, places.positions, places.earlier, places.page_table,
         places.page_table.stride(0), tokens.start, tokens.stop, out, out.stride(0),
         head_weights.shape[1], fewest, together, places.page_size // ratio, ratio,
-        plane.shape[1], encoding.channels, *encoding.rounding, num_stages=2,
+        plane.shape[1], encoding.channels, *encoding.rounding, widens_in_pairs(queries.dtype),
+        num_stages=2,
     )  # fmt: skip
 
 
@@ -147,12 +166,14 @@ def _encode_index_queries(
     head = tl.program_id(1) * _HEADS_AT_ONCE + tl.arange(0, _HEADS_AT_ONCE)[:, None]
     column = head * DIM + tl.arange(0, DIM)[None, :]
     x = tl.load(q + token * stride + column, head < HEADS, 0.0).to(tl.float32)
-    x = turn(x, rope, tl.load(positions + token), ROTARY, 1)
+    x = turn(
+        x, angles_at(rope, tl.load(positions + token), tl.arange(0, DIM // 2)[None, :], DIM, ROTARY)
+    )
     if HADAMARD:
         x = hadamard(x)
     if ROUNDS:
         codes, scales = rounded(x, BITS, BLOCK, E4M3)
-        x = widened(codes, scales, BITS, E4M3)
+        x = widened(codes, scale_of(scales, E4M3), BITS, tl.float32, False)
     tl.store(queries + token * padded(HEADS) * DIM + column, x)
 
 
@@ -182,7 +203,7 @@ def _score_entries(
     HEADS: tl.constexpr, FEWEST: tl.constexpr, TOKENS: tl.constexpr, PAGE: tl.constexpr,
     RATIO: tl.constexpr, WIDTH: tl.constexpr, DIM: tl.constexpr,
     BITS: tl.constexpr, BLOCK: tl.constexpr, TAIL: tl.constexpr, E4M3: tl.constexpr,
-    PDL: tl.constexpr,
+    PAIRS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """The programs of a few adjacent tokens take turns at the keys, for each run among them."""
     wait_for_inputs(PDL)
@@ -205,8 +226,10 @@ def _score_entries(
             index = done + tl.arange(0, _KEYS_AT_ONCE)[:, None]
             entry = _entry_of(index, index < length, candidates, leader, candidates_stride)
             key = plane + slots_of(pages, entry, index < length, PAGE) * WIDTH
-            key = load_entries(key, index < length, DIM, BITS, BLOCK, TAIL, E4M3)
-            products = tl.dot(key.to(query.dtype), query, input_precision="ieee")
+            key = load_entries(
+                key, index < length, query.dtype, PAIRS, DIM, BITS, BLOCK, TAIL, E4M3
+            )
+            products = tl.dot(key, query, input_precision="ieee")
             products = tl.maximum(products, 0.0) * weight[None, :]
             total = tl.sum(products.reshape(_KEYS_AT_ONCE, TOKENS, padded(HEADS)), 2)
             total = tl.where(total > -SCORE_BOUND, total, -SCORE_BOUND)  # NaN too

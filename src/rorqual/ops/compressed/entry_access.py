@@ -8,7 +8,7 @@ import triton.language as tl
 
 from rorqual.ops.attention.entry_access import from_e4m3, to_e4m3
 from rorqual.ops.compressed import formats
-from rorqual.ops.matmul.widen import from_e2m1, from_e8m0, split_nibbles
+from rorqual.ops.matmul.widen import from_e8m0, widened
 
 LARGEST_8, LARGEST_4 = (tl.constexpr(formats.LARGEST[bits]) for bits in (8, 4))
 SMALLEST_8, SMALLEST_4 = (tl.constexpr(formats.SMALLEST_AMAX[bits]) for bits in (8, 4))
@@ -16,19 +16,23 @@ SMALLEST_E4M3 = tl.constexpr(formats.SMALLEST_E4M3)
 
 
 @triton.jit
-def turn(x, rope, position, ROTARY: tl.constexpr, SIGN: tl.constexpr):
-    """RoPE on the last channels; backwards if SIGN is -1."""
-    PAIRS: tl.constexpr = x.shape[1] // 2
-    pair = tl.arange(0, PAIRS)[None, :] - (PAIRS - ROTARY // 2)
+def angles_at(rope, position, pair, CHANNELS: tl.constexpr, ROTARY: tl.constexpr):
+    """Cosines and sines for a row of the numbers of pairs of channels. Only the last pairs turn."""
+    pair -= (CHANNELS - ROTARY) // 2
     angles = rope + position.to(tl.int64) * ROTARY + pair
-    cos, sin = tl.load(angles, pair >= 0, 1.0), tl.load(angles + ROTARY // 2, pair >= 0, 0.0) * SIGN
-    even, odd = tl.split(x.reshape(x.shape[0], PAIRS, 2))
-    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape[0], 2 * PAIRS)
+    return tl.load(angles, pair >= 0, 1.0), tl.load(angles + ROTARY // 2, pair >= 0, 0.0)
+
+
+@triton.jit
+def turn(x, angles):
+    cos, sin = angles
+    even, odd = tl.split(x.reshape(x.shape[0], x.shape[1] // 2, 2))
+    return tl.join(even * cos - odd * sin, odd * cos + even * sin).reshape(x.shape[0], x.shape[1])
 
 
 @triton.jit
 def rounded(x, BITS: tl.constexpr, BLOCK: tl.constexpr, E4M3: tl.constexpr):
-    """A code for each channel, and a byte of scale for each block."""
+    """The bytes of the codes, and a byte of scale for each block."""
     LARGEST: tl.constexpr = LARGEST_8 if BITS == 8 else LARGEST_4
     blocks = x.reshape(x.shape[0], x.shape[1] // BLOCK, BLOCK)
     amax = tl.max(tl.abs(blocks), 2)
@@ -40,16 +44,14 @@ def rounded(x, BITS: tl.constexpr, BLOCK: tl.constexpr, E4M3: tl.constexpr):
         least = tl.maximum(amax, SMALLEST_8 if BITS == 8 else SMALLEST_4) * (1 / LARGEST)
         exponent = least.to(tl.int32, bitcast=True) + 0x7FFFFF >> 23
         scales = tl.where(is_finite, exponent, 0xFF).to(tl.uint8)
-    scaled = tl.div_rn(*tl.broadcast(blocks, _scale(scales, E4M3)[:, :, None]))
+    scaled = tl.div_rn(*tl.broadcast(blocks, scale_of(scales, E4M3)[:, :, None]))
     scaled = tl.clamp(scaled, -LARGEST, LARGEST).reshape(x.shape[0], x.shape[1])
-    return to_e4m3(scaled) if BITS == 8 else _to_e2m1(scaled), scales
-
-
-@triton.jit
-def widened(codes, scales, BITS: tl.constexpr, E4M3: tl.constexpr):
-    values = from_e4m3(codes).to(tl.float32) if BITS == 8 else from_e2m1(codes)
-    blocks = values.reshape(codes.shape[0], scales.shape[1], codes.shape[1] // scales.shape[1])
-    return (blocks * _scale(scales, E4M3)[:, :, None]).reshape(codes.shape[0], codes.shape[1])
+    if BITS == 8:
+        codes = to_e4m3(scaled)
+    else:
+        low, high = tl.split(_to_e2m1(scaled).reshape(x.shape[0], x.shape[1] // 2, 2))
+        codes = low | high << 4
+    return codes, scales
 
 
 @triton.jit
@@ -64,9 +66,6 @@ def store_entry(
         tl.store(entry + channel, x)
     else:
         codes, scales = rounded(x, BITS, BLOCK, E4M3)
-        if BITS == 4:
-            low, high = tl.split(codes.reshape(1, CHANNELS // 2, 2))
-            codes = low | high << 4
         byte, block = tl.arange(0, codes.shape[1]), tl.arange(0, CHANNELS // BLOCK)
         tl.store(entry + byte[None, :], codes, byte[None, :] < BODY * BITS // 8)
         entry += BODY * BITS // 8
@@ -77,29 +76,30 @@ def store_entry(
 
 @triton.jit
 def load_entries(
-    entries, wanted, CHANNELS: tl.constexpr,
+    entries, wanted, dtype: tl.constexpr, PAIRS: tl.constexpr, CHANNELS: tl.constexpr,
     BITS: tl.constexpr, BLOCK: tl.constexpr, TAIL: tl.constexpr, E4M3: tl.constexpr,
 ):  # fmt: skip
     """`entries` is a column of pointers. Zeros where they are not `wanted`."""
     BODY: tl.constexpr = CHANNELS - TAIL
     channel = tl.arange(0, CHANNELS)[None, :]
     if entries.dtype.element_ty != tl.uint8:
-        x = tl.load(entries + channel, wanted, 0.0).to(tl.float32)
+        x = tl.load(entries + channel, wanted, 0.0).to(dtype)
     else:
         byte, block = tl.arange(0, CHANNELS * BITS // 8), tl.arange(0, CHANNELS // BLOCK)
         codes = tl.load(entries + byte[None, :], wanted & (byte[None, :] < BODY * BITS // 8), 0)
-        if BITS == 4:
-            codes = split_nibbles(codes)
         rest, has_scale = entries + BODY * BITS // 8, wanted & (block[None, :] < BODY // BLOCK)
-        x = widened(codes, tl.load(rest + 2 * TAIL + block[None, :], has_scale, 0), BITS, E4M3)
+        scales = tl.load(rest + 2 * TAIL + block[None, :], has_scale, 0)
+        x = widened(codes, scale_of(scales, E4M3), BITS, dtype, PAIRS)
         if TAIL:
             tail = rest.to(tl.pointer_type(tl.bfloat16)) + (channel - BODY)
-            x += tl.load(tail, wanted & (channel >= BODY), 0.0).to(tl.float32)
+            x = tl.where(
+                channel < BODY, x, tl.load(tail, wanted & (channel >= BODY), 0.0).to(dtype)
+            )
     return x
 
 
 @triton.jit
-def _scale(scales, E4M3: tl.constexpr):
+def scale_of(scales, E4M3: tl.constexpr):
     if E4M3:
         scale = tl.where(scales == 0x7F, float("nan"), from_e4m3(scales).to(tl.float32))
     else:

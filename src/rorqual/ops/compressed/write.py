@@ -9,9 +9,9 @@ from rorqual.config import v4
 from rorqual.ops.attention.paging import slots_of
 from rorqual.ops.batch import Places
 from rorqual.ops.compressed import types
-from rorqual.ops.compressed.entry_access import store_entry, turn
+from rorqual.ops.compressed.entry_access import angles_at, store_entry, turn
 from rorqual.ops.compressed.types import Compressor, Entries
-from rorqual.ops.runtime.launch import launch, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
 from rorqual.ops.sparse.encode import hadamard
 
 KEPT_STATES, NO_WEIGHT = tl.constexpr(v4.KEPT_STATES), tl.constexpr(types.NO_WEIGHT)
@@ -24,7 +24,7 @@ def write_entries(x: Tensor, entries: Entries, positions: Tensor, slots: Tensor)
     launch(
         _write_entries, (len(x),), x, x.stride(0), plane, positions, slots, gain, eps,
         encoding.rope, ratio, plane.shape[1], encoding.channels, encoding.rope.shape[1],
-        encoding.hadamard, *encoding.rounding, num_warps=1,
+        encoding.hadamard, *encoding.rounding, num_warps=max(encoding.channels // 128, 1),
     )  # fmt: skip
 
 
@@ -52,14 +52,21 @@ def _write_entries(
     HADAMARD: tl.constexpr, BITS: tl.constexpr, BLOCK: tl.constexpr, TAIL: tl.constexpr,
     E4M3: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    wait_for_inputs(PDL)
+    start_next(PDL)
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, CHANNELS)[None, :]
+    gains = 1.0 if gain is None else tl.load(gain + channel)
+    wait_for_inputs(PDL)
+    row = tl.load(x + token * stride + channel).to(tl.float32)
     position, slot = tl.load(positions + token), tl.load(slots + token).to(tl.int64)
     if ((position + 1) % RATIO == 0) & (slot >= 0):
-        row = tl.load(x + token * stride + channel).to(tl.float32)
         if gain is not None:
-            row = row * tl.rsqrt(tl.sum(row * row) / CHANNELS + eps) * tl.load(gain + channel)
-        row = turn(row, rope, position + 1 - RATIO, ROTARY, 1)
+            row = row * tl.rsqrt(tl.sum(row * row) / CHANNELS + eps) * gains
+        row = turn(
+            row,
+            angles_at(
+                rope, position + 1 - RATIO, tl.arange(0, CHANNELS // 2)[None, :], CHANNELS, ROTARY
+            ),
+        )
         if HADAMARD:
             row = hadamard(row)
         store_entry(plane + slot // RATIO * WIDTH, row, BITS, BLOCK, TAIL, E4M3)

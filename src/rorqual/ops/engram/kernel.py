@@ -5,21 +5,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.attention.entry_access import from_e4m3
 from rorqual.ops.engram import twin
 from rorqual.ops.engram.twin import EngramTable
-from rorqual.ops.matmul.widen import MX_BLOCK, from_e8m0
+from rorqual.ops.matmul.widen import MX_BLOCK, from_e8m0, widened
 from rorqual.ops.runtime.launch import launch, wait_for_inputs
 
 SMALLEST_AGREEMENT = tl.constexpr(twin.SMALLEST_AGREEMENT)
+# These many reads in flight keep the bus busy, and leave most processors to the experts.
+_PROGRAMS, _ROWS_AT_ONCE = 32, tl.constexpr(32)
 
 
 def engram_lookup(rows: Tensor, table: EngramTable, dtype: torch.dtype) -> Tensor:
     (tokens, count), (held, channels) = rows.shape, table.values.shape
     out = rows.new_empty(tokens, count * channels, dtype=dtype)
-    launch(
-        _look_up, (tokens, count), rows, rows.stride(0), *table, held, out, channels, num_warps=1
-    )
+    grid = (min(triton.cdiv(rows.numel(), _ROWS_AT_ONCE.value), _PROGRAMS),)
+    launch(_look_up, grid, rows, rows.stride(0), rows.numel(), *table, held, out, count, channels)
     return out
 
 
@@ -31,22 +31,23 @@ def engram_update(
     return out
 
 
-@triton.jit(do_not_specialize=["rows", "stride", "first_row", "held"])
+@triton.jit(do_not_specialize=["rows", "stride", "total", "first_row", "held"])
 def _look_up(
-    rows, stride, values, scales, first_row, held, out, CHANNELS: tl.constexpr, PDL: tl.constexpr
-):
-    wait_for_inputs(PDL)
-    token, nth = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    row = tl.load(rows + token * stride + nth).to(tl.int64) - first_row
-    block = tl.arange(0, triton.next_power_of_2(CHANNELS // MX_BLOCK))[:, None]
-    channel, inside = (
-        block * MX_BLOCK + tl.arange(0, MX_BLOCK)[None, :],
-        block < CHANNELS // MX_BLOCK,
-    )
-    wanted = inside & (row >= 0) & (row < held)
-    x = from_e4m3(tl.load(values + row * CHANNELS + channel, wanted, 0)).to(tl.float32)
-    x *= from_e8m0(tl.load(scales + row * (CHANNELS // MX_BLOCK) + block, wanted, 0))
-    tl.store(out + (token * tl.num_programs(1) + nth) * CHANNELS + channel, x, inside)
+    rows, stride, total, values, scales, first_row, held, out,
+    COUNT: tl.constexpr, CHANNELS: tl.constexpr,
+):  # fmt: skip
+    BLOCKS: tl.constexpr = CHANNELS // MX_BLOCK
+    channel = tl.arange(0, triton.next_power_of_2(CHANNELS))[None, :]
+    block = tl.arange(0, triton.next_power_of_2(BLOCKS))[None, :]
+    for done in range(tl.program_id(0) * _ROWS_AT_ONCE, total, tl.num_programs(0) * _ROWS_AT_ONCE):
+        nth = (done + tl.arange(0, _ROWS_AT_ONCE)[:, None]).to(tl.int64)
+        row = tl.load(rows + nth // COUNT * stride + nth % COUNT, nth < total, -1)
+        row = row.to(tl.int64) - first_row
+        wanted = (row >= 0) & (row < held)
+        codes = tl.load(values + row * CHANNELS + channel, wanted & (channel < CHANNELS), 0)
+        scale = tl.load(scales + row * BLOCKS + block, wanted & (block < BLOCKS), 0)
+        x = widened(codes, from_e8m0(scale), 8, out.dtype.element_ty, False)
+        tl.store(out + nth * CHANNELS + channel, x, (nth < total) & (channel < CHANNELS))
 
 
 @triton.jit

@@ -11,6 +11,8 @@ from rorqual.ops.batch import Activation
 from rorqual.ops.matmul import portable, portable_short
 from rorqual.ops.matmul.quantise import quantise_groups, swiglu, takes_fp8, with_room_to_quantise
 from rorqual.ops.matmul.tiles import MatmulShape, Tile, bucket, portable_tile, tile_for
+from rorqual.ops.matmul.widen import widened_copy
+from rorqual.ops.matmul.widened_tiles import widened_tile
 from rorqual.ops.moe.routing import Routes
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
 from rorqual.ops.weights import Linear, Mlp
@@ -47,6 +49,8 @@ def gated_matmul(x: Activation, weights: Mlp, routes: Routes | None = None) -> A
         from rorqual.ops.matmul import hopper
 
         hopper.matmul(x, layer, routes, out, gated=True)
+    elif tile.kernel in ("widened", "fp4"):
+        _run_widening(x.values, layer, routes, tile, values, weights.limit)
     elif tile.kernel == "portable" and tile.splits == 1 and out.quantised is None:
         portable.matmul(x, layer, routes, tile, values[None], gated=True, limit=weights.limit)
     else:
@@ -73,7 +77,7 @@ def _tile(
         work = (bucket(x.values.shape[0]), 0, 0)
     if layer.is_widened:  # it reaches the tensor cores in the input's type
         problem = MatmulShape(x.values.itemsize * 8, outputs, inputs, gated, *work)
-        return portable_tile(problem, platform())
+        return widened_tile(problem, layer, x.values.dtype, platform())
     problem = MatmulShape(layer.weight.itemsize * 8, outputs, inputs, gated, *work)
     tile = tile_for(problem, platform())
     if tile.kernel == "torch":
@@ -94,9 +98,10 @@ def _run(
     x: Activation, layer: Linear, routes: Routes | None, tile: Tile, dtype: torch.dtype
 ) -> Tensor:
     if tile.kernel == "torch":
+        weight = widened_copy(layer, x.values.dtype) if layer.is_widened else layer.weight
         if dtype == x.values.dtype:
-            return F.linear(x.values, layer.weight, layer.bias)[None]
-        return torch.mm(x.values, layer.weight.T, out_dtype=dtype)[None]
+            return F.linear(x.values, weight, layer.bias)[None]
+        return torch.mm(x.values, weight.T, out_dtype=dtype)[None]
     shape = (tile.splits, _rows(x, routes), layer.weight.shape[-2])
     out = x.values.new_empty(shape, dtype=dtype if tile.splits == 1 else torch.float32)
     if tile.kernel == "hopper":
@@ -110,9 +115,22 @@ def _run(
     elif tile.kernel == "short":
         assert routes is not None
         portable_short.matmul(x, layer, routes, tile, out[0])
+    elif tile.kernel in ("widened", "fp4"):
+        _run_widening(x.values, layer, routes, tile, out[0], None)
     else:
         portable.matmul(x, layer, routes, tile, out, gated=False)
     return out
+
+
+def _run_widening(
+    x: Tensor, layer: Linear, routes: Routes | None, tile: Tile, out: Tensor, limit: float | None
+) -> None:
+    """With a `limit`, which may be 0 for none, it is gated."""
+    from rorqual.ops.matmul import hopper_fp4, hopper_widened
+
+    (hopper_fp4 if tile.kernel == "fp4" else hopper_widened).matmul(
+        x, layer, routes, tile, out, limit
+    )
 
 
 def _finish(

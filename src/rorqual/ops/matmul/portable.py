@@ -8,7 +8,7 @@ from torch import Tensor
 from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.quantise import swiglu, takes_fp8
 from rorqual.ops.matmul.tiles import Tile
-from rorqual.ops.matmul.widen import MX_BLOCK, load_widened
+from rorqual.ops.matmul.widen import MX_BLOCK, load_widened, scales_fit_bfloat16, widens_in_pairs
 from rorqual.ops.moe.routing import Routes, blocks_of
 from rorqual.ops.runtime.launch import launch, prefetch, wait_for_inputs
 from rorqual.ops.weights import Linear
@@ -44,6 +44,7 @@ def matmul(
         rows, outputs, inputs, share, source.stride(0), source.shape[0] if fp8 else 0,
         rows_per_x, *ahead, layer.block_rows, picks, gated, inputs % tile.inputs == 0,
         tile.tokens, tile.outputs, tile.inputs, tile.stages, float(limit),
+        layer.is_widened and widens_in_pairs(source.dtype) and scales_fit_bfloat16(layer),
         num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
 
@@ -90,7 +91,7 @@ def _matmul_portable(
     rows, outputs, inputs, share, x_stride, x_scale_stride, rows_per_x, ahead, ahead_bytes,
     SCALE_ROWS: tl.constexpr, PICKS: tl.constexpr, GATED: tl.constexpr, EVEN: tl.constexpr,
     TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, STAGES: tl.constexpr,
-    LIMIT: tl.constexpr, PDL: tl.constexpr,
+    LIMIT: tl.constexpr, PAIRS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(outputs, OUTPUTS)
     count = tl.num_programs(0) // tiles
@@ -119,8 +120,9 @@ def _matmul_portable(
             return
         used = tl.arange(0, TOKENS) < filled
 
-    # A tensor core wants 64 rows on its left, so a few tokens go on its right.
-    SWAP: tl.constexpr = TOKENS < 64
+    # A tensor core wants 64 rows on its left, so a few tokens go on its right. And only its left
+    # can come from registers, where weights are widened.
+    SWAP: tl.constexpr = TOKENS < 64 or PAIRS
     WIDENS: tl.constexpr = weight.dtype.element_ty == tl.uint8
     STEP: tl.constexpr = INPUTS if weight_scale is None or WIDENS else 128
     x_row = row if picks is None else row // rows_per_x
@@ -144,7 +146,7 @@ def _matmul_portable(
             k = tl.multiple_of(base + step * STEP, STEP)
             if WIDENS:
                 a = tl.load(x + k, used[:, None] & (k + channel < inputs), 0.0)
-                b = load_widened(weight, weight_scale, k, inputs, FP4, STEP).to(a.dtype)
+                b = load_widened(weight, weight_scale, k, inputs, a.dtype, STEP, PAIRS)
             elif EVEN:
                 a, b = tl.load(x + k, used[:, None], 0.0), tl.load(weight + k)
             else:

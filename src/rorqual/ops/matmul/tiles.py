@@ -41,7 +41,7 @@ class MatmulShape(NamedTuple):
 class Tile(NamedTuple):
     """One program multiplies `tokens` x `outputs`, `inputs` at a time, over 1/`splits` of them."""
 
-    kernel: Literal["portable", "short", "hopper", "resident", "torch"]
+    kernel: Literal["portable", "short", "hopper", "resident", "widened", "fp4", "torch"]
     tokens: int = 0
     outputs: int = 0
     inputs: int = 0

@@ -18,13 +18,8 @@ def stream_trials(inputs: Inputs, token_counts: Sequence[int]) -> Iterator[Trial
     model, v4, hidden = inputs.model, inputs.model.v4, inputs.model.hidden_size
     assert v4
     rounding, norm, wide = ROUNDING[inputs.dtype], inputs.norm(hidden), torch.float32
-
-    def mixer(size: int, scales: int) -> Mixer:
-        weight = inputs.normal(size, STREAMS * hidden, dtype=wide) * (STREAMS * hidden) ** -0.5
-        base, scale = (inputs.normal(count, dtype=wide) for count in (size, scales))
-        return Mixer(weight, base, scale, v4.hc_eps, v4.hc_sinkhorn_iters)
-
-    around, to_head = mixer(MIX, 3), None if v4.is_v41 else mixer(STREAMS, 1)
+    around = random_mixer(inputs, MIX)
+    to_head = None if v4.is_v41 else random_mixer(inputs, STREAMS)
     for tokens in token_counts:
         streams, mix = (
             inputs.normal(tokens, STREAMS, hidden),
@@ -34,7 +29,9 @@ def stream_trials(inputs: Inputs, token_counts: Sequence[int]) -> Iterator[Trial
             yield call_trial(
                 "read_streams", rounding, streams, each, mix if v4.is_v41 else None, norm
             )
-        yield call_trial("write_streams", rounding, inputs.normal(tokens, hidden), streams, mix)
+        one, other = inputs.normal(tokens, hidden), inputs.normal(tokens, hidden)
+        yield call_trial("add_outputs", rounding, one, other)
+        yield call_trial("write_streams", rounding, one, streams, mix)
         if v4.engram_layer_ids:
             rows = inputs.integers(0, _TABLE_ROWS + 9, tokens, 2 * v4.engram_rows)
             yield call_trial(
@@ -45,6 +42,14 @@ def stream_trials(inputs: Inputs, token_counts: Sequence[int]) -> Iterator[Trial
             yield call_trial(
                 "engram_update", rounding, streams, keys_value, gains, model.rms_norm_eps
             )
+
+
+def random_mixer(inputs: Inputs, size: int) -> Mixer:
+    v4, width, wide = inputs.model.v4, STREAMS * inputs.model.hidden_size, torch.float32
+    assert v4
+    weight = inputs.normal(size, width, dtype=wide) * width**-0.5
+    base, scale = (inputs.normal(count, dtype=wide) for count in (size, 3 if size == MIX else 1))
+    return Mixer(weight, base, scale, v4.hc_eps, v4.hc_sinkhorn_iters)
 
 
 def _table(inputs: Inputs, v4: V4Config) -> EngramTable:

@@ -45,6 +45,11 @@ def write_streams(output: Tensor, streams: Tensor, mix: Tensor) -> Tensor:
     return (written[:, :, None] * output.float()[:, None] + carried).to(streams.dtype)
 
 
+def add_outputs(one: Tensor, other: Tensor) -> Tensor:
+    """Of two parts of a sublayer."""
+    return one + other
+
+
 def _mix(flat: Tensor, mixer: Mixer, norm_eps: float) -> Tensor:
     z = F.linear(flat, mixer.weight) * torch.rsqrt(flat.square().mean(1, keepdim=True) + norm_eps)
     edges, eps = [STREAMS, 2 * STREAMS], mixer.eps
