@@ -116,6 +116,7 @@ LARGE = {
     "long": {"contexts": [40_000]},
     "drafts": {"contexts": [3200], "nodes": 4},
     "two": {"contexts": [100, 5000, None], "nodes": 2, "page_size": 16},
+    "agents": {"contexts": [20_480 + 1000 * i for i in range(16)], "nodes": 2},
     "many": {"contexts": [37 * i % 1500 for i in range(300)]},
     "prefill": {"chunks": [(0, 2048), (3000, 1000), *[(i, 65 + i) for i in range(40)]]},
     "a few heads at a time": {"chunks": [(45_000, 200)]},
