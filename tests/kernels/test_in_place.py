@@ -86,9 +86,7 @@ def test_a_token_of_nans_touches_no_other(step):
     assert ours[0].isnan() and ours[1:].max() < 2**-8
 
 
-def test_deterministic_inference_sums_in_order(monkeypatch):
-    down = RandomWeights(torch.device("meta"), fp8=torch.float8_e4m3fn).linear(4, 7168, WIDTH)
+def test_deterministic_inference_sums_in_order():
     for invariant in (False, True):
         target = replace(launch.Platform.named("sm90"), invariant=invariant)
-        monkeypatch.setattr(in_place, "platform", lambda target=target: target)
-        assert in_place.may_sum_in_place(down, torch.bfloat16) is not invariant
+        assert target.sums_in_place(WIDTH, torch.bfloat16) is not invariant

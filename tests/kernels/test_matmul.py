@@ -15,8 +15,8 @@ from rorqual.ops.matmul import dispatch, fp8, portable_short, tiles
 from rorqual.ops.matmul import kernel as linear
 from rorqual.ops.matmul import twin as twin_matmul
 from rorqual.ops.matmul.tiles import Tile
-from rorqual.ops.moe import in_place, routing
 from rorqual.ops.moe import kernel as moe
+from rorqual.ops.moe import routing
 from rorqual.ops.moe import twin as twin_moe
 from rorqual.ops.runtime import launch, work_queue
 
@@ -233,7 +233,8 @@ def test_a_layer_at_full_size(gpu, model, tokens):
     else:
         experts = random.moe(random.router(hidden, 64, 6), 1408, 2)
     got, wanted = (ops.moe(normed, experts, all_live(x)) for ops in (moe, twin_moe))
-    if not in_place.may_sum_in_place(experts.experts.down, x.dtype):
+    down = experts.experts.down
+    if not (down.rounds_input and launch.platform().sums_in_place(down.inputs, x.dtype)):
         assert torch.equal(got, moe.moe(normed, experts, all_live(x)))
     # Where two experts all but tie, the order of summation decides between them.
     logits = KernelOps.logits(normed.values, experts.router.weight)

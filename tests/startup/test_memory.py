@@ -11,6 +11,7 @@ from rorqual.config.history import History
 from rorqual.config.options import Config
 from rorqual.errors import ConfigError
 from rorqual.models.build import META
+from rorqual.ops.runtime.platform import Platform
 from rorqual.parallel.comm import Comm, Communicator
 from rorqual.runner.startup import gpu_start
 from rorqual.runner.startup.start import Startup
@@ -53,7 +54,7 @@ def start(deployment, gpu, progress=lambda text: None, **history):
 def test_r1_captures_every_graph_at_the_first_try_and_as_planned(options, caplog):
     deployment, gpu = v3(**options), SimulatedGpu(60 * GIB)
     runner, measured = start(deployment, gpu)
-    planned = Workspace.estimated(deployment, runner.model)
+    planned = Workspace.estimated(deployment, runner.model, Platform.named("sm90"))
     print(f"measured {measured}\nplanned  {planned}\nfree {gpu.free() / GIB:.2f}")
 
     assert "shrinks" not in caplog.text and len(gpu.graphs) > 40
@@ -72,8 +73,8 @@ def test_glms_million_tokens_of_context_take_no_more_workspace_than_planned():
     deployment = replace(whole, model=whole.model.one_layer_of_each_kind())
     runner, measured = start(deployment, SimulatedGpu(60 * GIB))
     assert runner.capacity.max_length > 1_000_000
-    planned = Workspace.estimated(deployment, runner.model)
-    assert measured.step == pytest.approx(planned.step, abs=0.4 * GIB)
+    planned = Workspace.estimated(deployment, runner.model, Platform.named("sm90"))
+    assert planned.step - GIB < measured.step <= planned.step
 
 
 @pytest.mark.parametrize("taken", [0.8, pytest.param(1, marks=pytest.mark.slow)])

@@ -45,7 +45,7 @@ def estimate(deployment: Deployment, gpu_name: str) -> Estimate:
     gpu, layout = GPUS[gpu_name], deployment.layout
     platform = Platform.named(gpu.platform)
     model = heaviest_share(deployment, platform)
-    workspace = Workspace.estimated(deployment, model)
+    workspace = Workspace.estimated(deployment, model, platform)
     with suggesting_a_layout(deployment, platform, gpu.memory_bytes):
         capacity = memory.fit(deployment, model, gpu.memory_bytes, workspace.total)
     memory.report(deployment, model, capacity, gpu.memory_bytes)

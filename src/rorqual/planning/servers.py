@@ -76,8 +76,9 @@ def _server(deployment: Deployment, gpu: Gpu, **options: Any) -> Server:
     config = replace(config, nnodes=nodes)
     layout = Layout.choose(config, deployment.model)
     deployment = replace(deployment, config=config, layout=layout)
-    model = heaviest_share(deployment, Platform.named(gpu.platform))
-    workspace = Workspace.estimated(deployment, model).total
+    platform = Platform.named(gpu.platform)
+    model = heaviest_share(deployment, platform)
+    workspace = Workspace.estimated(deployment, model, platform).total
     capacity = memory.fit(deployment, model, gpu.memory_bytes, workspace)
     times = StepTimes(floors_for(deployment.model, layout, CacheFormat(fp8=config.fp8_cache)), gpu)
     return Server(deployment, capacity, model.cache_spec.token_bytes, times)

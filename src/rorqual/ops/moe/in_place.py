@@ -14,17 +14,11 @@ from rorqual.config.model import FP8_BLOCK
 from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.tiles import bucket
 from rorqual.ops.moe.routing import Routes
-from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
 from rorqual.ops.weights import Linear
 
 # A group's largest dot product, over half of float16's range.
 MOST_PER_GROUP = tl.constexpr(FP8_BLOCK * 448.0**2 / 2**15)
-LONGEST_ROW = 512  # with more inputs, storing the results is a small part of the work
-
-
-def may_sum_in_place(down: Linear, dtype: torch.dtype) -> bool:
-    suits = down.rounds_input and down.inputs <= LONGEST_ROW and dtype == torch.bfloat16
-    return suits and platform().has_gluon and not platform().invariant
 
 
 def sum_in_place(inner: Activation, down: Linear, routes: Routes) -> Tensor:

@@ -7,16 +7,16 @@ from torch import Tensor
 
 from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.dispatch import gated_matmul, matmul, partial_matmuls, runs_on_hopper
-from rorqual.ops.moe.in_place import may_sum_in_place, sum_in_place
+from rorqual.ops.moe.in_place import sum_in_place
 from rorqual.ops.moe.routing import Routes, route
-from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
 from rorqual.ops.weights import Linear, Mlp, Moe
 
 
 def moe(x: Activation, layer: Moe, live: Tensor, token_ids: Tensor | None = None) -> Tensor:
     logits = partial_matmuls(x, Linear(layer.router.weight), None, torch.float32)
     down = layer.experts.down
-    in_place = may_sum_in_place(down, x.values.dtype)
+    in_place = down.rounds_input and platform().sums_in_place(down.inputs, x.values.dtype)
     routes = route(logits, layer, live, token_ids, in_place)
     inner = gated_matmul(x, layer.experts, routes)
     if in_place and runs_on_hopper(inner, down, routes):

@@ -80,6 +80,11 @@ class Platform:
         """
         return self.tuned and self.name == "sm90"
 
+    def sums_in_place(self, channels: int, dtype: torch.dtype) -> bool:
+        """Whether FP8 experts this wide add their results to their tokens' rows in a large step,
+        and do not store each. With wider ones, storing is a small part of the work."""
+        return self.has_gluon and not self.invariant and channels <= 512 and dtype == torch.bfloat16
+
     @cached_property
     def overlaps_launches(self) -> bool:
         """Programmatic dependent launch: a kernel may start while the one before it runs."""

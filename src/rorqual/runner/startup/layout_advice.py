@@ -67,7 +67,7 @@ def _alternatives(deployment: Deployment) -> Iterator[tuple[str, Deployment]]:
 def _fits(deployment: Deployment, platform: Platform, device_bytes: int) -> bool:
     try:
         model = heaviest_share(deployment, platform)
-        workspace = Workspace.estimated(deployment, model)
+        workspace = Workspace.estimated(deployment, model, platform)
         capacity = memory.fit(deployment, model, device_bytes, workspace.total)
     except ConfigError:
         return False

@@ -1,5 +1,7 @@
 """What a rank needs on its GPU beside weights and KV cache, and an estimate of it on paper."""
 
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from rorqual.config.attention import attention_shape
@@ -7,6 +9,7 @@ from rorqual.config.deployment import Deployment
 from rorqual.config.layout import Layout
 from rorqual.config.v4 import STREAMS
 from rorqual.models.model import Model
+from rorqual.ops.runtime.platform import Platform
 from rorqual.protocol.plan import Capacity
 from rorqual.runner.buckets import Buckets, uses_graphs
 from rorqual.runner.startup.memory import GIB, capacity_for, window_bytes
@@ -42,20 +45,20 @@ class Workspace(NamedTuple):
         return sum(self)
 
     @classmethod
-    def estimated(cls, deployment: Deployment, model: Model) -> "Workspace":
+    def estimated(cls, deployment: Deployment, model: Model, platform: Platform) -> "Workspace":
         """`model` may be on the meta device."""
         capacity = capacity_for(deployment, 2 * deployment.context_length + 1024)
+        platform = replace(platform, invariant=deployment.config.enable_deterministic_inference)
+        temporaries = partial(_Temporaries, model, platform)
         nodes, groups = capacity.rows * deployment.tree.nodes, deployment.layout.attention_groups
         own = nodes + capacity.step_tokens
-        step = _Temporaries(model, nodes, own, own + (groups - 1) * nodes).cached()
+        step = temporaries(nodes, own, own + (groups - 1) * nodes).cached()
         graph_pool = graph_code = 0
         if uses_graphs(deployment):
             buckets = Buckets(deployment, capacity)
             sizes = list(map(step_tokens, WarmupPlans(deployment, capacity).padded(buckets)))
             most = max(map(sum, sizes))
-            graph_pool = int(
-                _Temporaries(model, sizes[0][0], most, groups * most).peak() * POOL_SLACK
-            )
+            graph_pool = int(temporaries(sizes[0][0], most, groups * most).peak() * POOL_SLACK)
             graph_code = len(sizes) * len(model.cache_spec.layers) * _GRAPH_LAYER
         runtime = _RUNTIME + collective_bytes(deployment.layout)
         return cls(runtime, _row_bytes(model, capacity, nodes), step, graph_pool, graph_code)
@@ -79,11 +82,14 @@ class _Temporaries:
     The counts of hidden states are fitted to DeepSeek-V3's steps.
     """
 
-    def __init__(self, model: Model, logit_rows: int, own: int, every: int) -> None:
+    def __init__(
+        self, model: Model, platform: Platform, logit_rows: int, own: int, every: int
+    ) -> None:
         config, item, rank = model.config, model.dtype.itemsize, model.comm.rank
         picks = config.num_experts_per_tok + config.n_shared_experts
+        width = config.moe_intermediate_size // rank.expert_width.count
         channels = max(
-            picks * config.moe_intermediate_size // rank.expert_width.count,
+            picks * width,
             config.intermediate_size // (rank.heads if rank.all_to_all else rank.world).count,
         )
         attention = attention_shape(config, rank.heads.count)
@@ -93,7 +99,9 @@ class _Temporaries:
         if config.v4:  # the streams before a layer, within it and after it
             self._hidden += 3 * STREAMS * own * config.hidden_size * item
         self._mlp = 2 * every * channels * item
-        self._results = every * picks * config.hidden_size * item  # of the experts
+        may_sum = config.fp8 and not config.v4 and not rank.all_to_all
+        stored = 1 if may_sum and platform.sums_in_place(width, model.dtype) else picks
+        self._results = every * stored * config.hidden_size * item  # of the experts
         if rank.all_to_all:  # the parcels that arrive, unpacked, and their results, out and back
             parcels = every * (picks if rank.all_to_all.by_pick else 1)
             self._hidden += 3 * parcels * config.hidden_size * item
