@@ -63,7 +63,7 @@ def test_threads_never_parse_at_once(monkeypatch, tmp_path):
     monkeypatch.setattr(ast, "parse", slow_parse)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     x = torch.empty(8, 128, device="meta")
-    with compile_only(Platform.named("gfx950")):
+    with compile_only(Platform.named("gfx942")):
         for power_of_two in (False, True):
             launch_quantise(x, platform().fp8_dtype, power_of_two)
     assert set(crowds) == {1}

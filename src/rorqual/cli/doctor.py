@@ -60,7 +60,9 @@ def run(args: argparse.Namespace) -> int:
         report_dry_run(deployment, args.prompt_tokens, args.output)
         return 0
     if args.target:
-        passed = [_compile_for(target, deployment) for target in args.target]
+        # Once Triton 3.6 has compiled FP8 for gfx950, that process can no longer do so for gfx942.
+        targets = sorted(args.target, key=lambda target: target == "gfx950")
+        passed = [_compile_for(target, deployment) for target in targets]
     else:
         passed = [_check_this_device(deployment)]
     return 0 if all(passed) else 1
