@@ -1,4 +1,4 @@
-"""Two prefill and two decode servers of different layouts, behind SGLang's router."""
+"""Prefill and decode servers behind SGLang's router: two of each on the CPU, and one on a GPU."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 from tests.data import GOLDEN
 from tests.golden import SURE, server_info, total
@@ -20,7 +21,19 @@ pytest.importorskip("nixl_cu13")
 pytest.importorskip("sglang_router")
 pytestmark = pytest.mark.slow
 
-FLAGS = ("--device", "cpu", "--max-total-tokens", 4096)
+FLAGS = {
+    "cpu": ("--device", "cpu", "--max-total-tokens", 4096),
+    # Without determinism, a GPU's rounding depends on how a prompt is cut into steps.
+    "cuda": (
+        "--device", "cuda", "--max-total-tokens", 4096, "--max-running-requests", 8,
+        "--chunked-prefill-size", 128, "--enable-deterministic-inference",
+    ),
+}  # fmt: skip
+LAYOUTS = {
+    "cpu": (["", "--tp 2 --dp 2 --enable-dp-attention"], ["--tp 2", ""]),
+    "cuda": ([""], [""]),
+}
+FRESH_TOKENS, WHOLE_PAGES = 580, 576  # for pages of 16 or 64
 LONG = GOLDEN["few-shot-0"]
 SEEDED = {"temperature": 1.2, "seed": 7, "max_tokens": 16}
 PROMPTS = [GOLDEN[f"code-{index}"]["request"]["prompt"] for index in range(2)]
@@ -32,9 +45,16 @@ SCORED = {
 }
 
 
+@pytest.fixture(scope="module", params=FLAGS)
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return request.param
+
+
 @pytest.fixture(scope="module")
-def plain():
-    with serve(*FLAGS) as server:
+def plain(device):
+    with serve(*FLAGS[device]) as server:
         yield server
 
 
@@ -44,9 +64,8 @@ def notes(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def running_fleet(notes):
-    layouts = ["", "--tp 2 --dp 2 --enable-dp-attention"], ["--tp 2", ""]
-    with fleet(*layouts, *FLAGS, env=faults("held_reads", notes)) as router:
+def running_fleet(device, notes):
+    with fleet(*LAYOUTS[device], *FLAGS[device], env=faults("held_reads", notes)) as router:
         yield router
 
 
@@ -73,7 +92,7 @@ def received(router):
 
 
 def fresh(seed):
-    ids = random.Random(seed).choices(range(100, 1000), k=600)
+    ids = random.Random(seed).choices(range(100, 1000), k=FRESH_TOKENS)
     return {"input_ids": ids, "sampling_params": {"temperature": 0, "max_new_tokens": 12}}
 
 
@@ -87,7 +106,8 @@ def test_decode_servers_read_every_whole_page(router, plain):
         reply = post(router, "/generate", fresh(seed)).json()
         assert reply["output_ids"] == tokens(plain, fresh(seed))
         assert reply["meta_info"]["cached_tokens"] == 0
-    assert [now - then for now, then in zip(received(router), before)] == [2 * 592] * 2
+    share = 4 * WHOLE_PAGES // len(router.decodes)
+    assert received(router) == [then + share for then in before]
     assert not any(total(server, "generated_tokens_total") for server in router.prefills)
     rows = [GOLDEN[name] for name in SURE]
     body = {"input_ids": [row["prompt_token_ids"] for row in rows]}
@@ -172,14 +192,14 @@ def test_a_kill_or_a_stall_in_mid_transfer_is_only_a_delay(router, plain, notes,
 
     for seed in range(4):  # every server works again
         assert tokens(router, fresh(f"{victim} {seed}")) == tokens(plain, fresh(f"{victim} {seed}"))
-    assert sum(received(router)) == sum(before) + 4 * 592
+    assert sum(received(router)) == sum(before) + 4 * WHOLE_PAGES
 
 
 @pytest.mark.parametrize("counts", [(2, 1), (1, 2)], ids=["prefill", "decode"])
-def test_the_others_carry_on_when_a_whole_server_is_killed(plain, tmp_path, counts):
+def test_the_others_carry_on_when_a_whole_server_is_killed(device, plain, tmp_path, counts):
     bodies, layouts = [fresh(seed) for seed in range(2)], [[""] * count for count in counts]
     with (
-        fleet(*layouts, *FLAGS, env=faults("held_reads", tmp_path)) as router,
+        fleet(*layouts, *FLAGS[device], env=faults("held_reads", tmp_path)) as router,
         ThreadPoolExecutor() as pool,
     ):
         (tmp_path / "hold").touch()
