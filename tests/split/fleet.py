@@ -1,6 +1,7 @@
 """Real prefill and decode servers behind the real router, all on loopback."""
 
 import contextlib
+import os
 import subprocess
 import sys
 import tempfile
@@ -60,9 +61,8 @@ def _router(servers):
     words += ["--policy", "round_robin", "--host", "127.0.0.1", "--port", port]
     words += ["--prometheus-host", "127.0.0.1", "--prometheus-port", free_port()]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(
-            list(map(str, words)), env={"HF_HUB_OFFLINE": "1"}, stdout=log, stderr=log
-        )
+        env = {"HF_HUB_OFFLINE": "1", "PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        process = subprocess.Popen(list(map(str, words)), env=env, stdout=log, stderr=log)
         try:
             yield Server(f"http://127.0.0.1:{port}", process, Path(log.name))
         finally:
