@@ -50,9 +50,13 @@ class AttentionShape(ABC):
     def planes(self, cache: CacheFormat, layer: int) -> tuple[Plane, ...]:
         """What a layer caches, attention's own plane first. MTP's layer follows the last."""
 
+    @property
+    def top_k(self) -> int | None:
+        """The most tokens of its context that a token attends to, if it chooses among them."""
+        return None
+
     def keys_seen(self, context: float) -> float:
-        """How many of its context's entries a token attends to."""
-        return context
+        return min(context, self.top_k or context)
 
     def cache_spec(self, cache: CacheFormat, *, draft: bool = False) -> CacheSpec:
         layers = range(self.model.num_hidden_layers + draft * self.model.draft_layers)
@@ -124,8 +128,9 @@ class MlaShape(AttentionShape):
 
 
 class SparseMlaShape(MlaShape):
-    def keys_seen(self, context: float) -> float:
-        return min(context, self.model.index_topk)
+    @property
+    def top_k(self) -> int:
+        return self.model.index_topk
 
     def planes(self, cache: CacheFormat, layer: int) -> tuple[Plane, ...]:
         """Index keys are in FP8, as the models were trained, unless everything is in float32."""

@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from rorqual.config.attention import attention_shape
 from rorqual.config.deployment import Deployment
 from rorqual.errors import ConfigError
 from rorqual.kv_cache.host_index import DIGEST_BYTES, DigestTable
@@ -40,7 +41,7 @@ def attach_host_cache(
         page_bytes(runner.state.cache, runner.capacity.pages),
     )
     # Unless it is cut by heads, a group's cache is the same on all its ranks, and is kept once.
-    sharers = 1 if deployment.model.family.attention == "gqa" else rank.heads.count
+    sharers = 1 if attention_shape(deployment.model).kv_heads > 1 else rank.heads.count
 
     def owner_of(index: int) -> int:
         return max(index - index % sharers, index - index % per_node)

@@ -10,6 +10,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from rorqual.config.attention import attention_shape
 from rorqual.config.deployment import Deployment
 from rorqual.config.tree_shape import PLAIN, TreeShape
 from rorqual.models.build import META, build_model
@@ -71,9 +72,9 @@ class WarmupPlans:
         yield from self._in_turns(self._deployment.tree, self._capacity.rows - len(chunks), chunks)
         for tokens in (1, min(_ON_LONGEST_PREFIX, self._longest)):
             yield from self._in_turns(PLAIN, 0, self._chunks(tokens, self._capacity.max_length))
-        if self._deployment.model.family.attention == "sparse_mla":
+        if top_k := attention_shape(self._deployment.model).top_k:
             # If any step attends under a mask, then long chunks that end just past the top-k do.
-            end = self._deployment.model.index_topk + 1
+            end = top_k + 1
             size = min(end, self._longest)
             chunks = self._chunks(size, end - size) * (self._capacity.step_tokens // size)
             yield from self._in_turns(PLAIN, 0, chunks[: self._capacity.rows])
