@@ -18,6 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from tests.kernels.memory import strict_memory
+from tests.kernels.quick_types import remember_types
 
 FLOATS = {
     tl.float32: torch.float32,
@@ -65,6 +66,7 @@ def interpreting():
         # For speed: it works out whether each integer op overflows, and then never looks.
         builder = interpreter.interpreter_builder
         patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        remember_types(patch)
         try:
             yield
         finally:
