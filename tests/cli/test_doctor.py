@@ -4,10 +4,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rorqual.cli import doctor
 from rorqual.cli.main import main
 from rorqual.config.gpus import TARGETS
 from tests.cli.launch_lines import flags_of
-from tests.data import POCKET
+from tests.data import POCKET, SHAPES
 
 launch = pytest.importorskip("rorqual.ops.runtime.launch")
 
@@ -21,9 +22,9 @@ ONE_TOKEN = """
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_kernel_of_v3_compiles_and_fits(target, capsys):
+def test_every_kernel_of_v3_compiles_and_fits(target, capfd):
     status = main(["doctor", *V3, "--target", target])
-    report = capsys.readouterr().out
+    report = capfd.readouterr().out
     assert status == 0, report
     good, total = map(int, re.search(rf"{target}: (\d+) of (\d+) variants", report).groups())
     assert good == total > 30
@@ -38,8 +39,34 @@ def test_overflowing_shared_memory_is_a_failure(monkeypatch, capsys):
         return check(kernel, build, replace(target, shared_memory=1024))
 
     monkeypatch.setattr(launch, "_check", with_less_room)
+    monkeypatch.setattr(doctor, "_compile_apart", doctor.compile_for)
     assert main(flags) == 1
     assert re.search(r"FAILED: needs \d+ bytes of shared memory", capsys.readouterr().out)
+
+
+@pytest.mark.slow
+def test_targets_compile_in_any_order(monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    flags = ["doctor", "--model", str(SHAPES / "v3-shard"), *ONE_TOKEN.split()]
+    assert main([*flags, "--target", "gfx950", "gfx942"]) == 0
+    assert re.findall(r"(\w+): \d+ of", capfd.readouterr().out) == ["gfx950", "gfx942"]
+
+
+def test_deterministic_inference_compiles_its_own_kernels(monkeypatch):
+    flags = ["doctor", "--model", str(POCKET), "--target", "gfx942", *ONE_TOKEN.split()]
+    targets = set()
+
+    def note_target(kernel, build, target):
+        targets.add(target)
+        return launch.CompileReport(kernel.__name__, 0, None)
+
+    monkeypatch.setattr(launch, "_check", note_target)
+    monkeypatch.setattr(doctor, "_compile_apart", doctor.compile_for)
+    try:
+        assert main([*flags, "--enable-deterministic-inference"]) == 0
+    finally:
+        launch.keep_batch_invariant(False)
+    assert [target.invariant for target in targets] == [True]
 
 
 def test_without_a_gpu_it_points_to_targets(capsys):

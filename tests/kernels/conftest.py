@@ -4,6 +4,9 @@ TRITON_INTERPRET would have to be set before Triton is imported, and would then 
 in the same process. So the interpreter is patched in for the length of a test instead.
 """
 
+import os
+import subprocess
+import sys
 import types
 from contextlib import contextmanager
 from dataclasses import replace
@@ -27,6 +30,20 @@ FLOATS = {
     tl.float8e4nv: torch.float8_e4m3fn,
     tl.float8e4b8: torch.float8_e4m3fnuz,
 }
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs each test for gfx950 in a process of its own.
+
+    Triton 3.6 keeps the FP8 casts of its first AMD target. After gfx950 it fails on gfx942's, and
+    after gfx942 it gives gfx950 slow ones.
+    """
+    if pyfuncitem.funcargs.get("target") != "gfx950" or os.environ.get("RORQUAL_TEST_APART"):
+        return None
+    command = [sys.executable, "-m", "pytest", "-q", "--slow", pyfuncitem.nodeid]
+    environment = os.environ | {"RORQUAL_TEST_APART": "1"}
+    subprocess.run(command, cwd=pyfuncitem.config.rootpath, env=environment, check=True)
+    return True
 
 
 @pytest.fixture

@@ -118,10 +118,10 @@ def test_the_kernels_of_v4(target, shape):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("line", LINES)
 @pytest.mark.parametrize("target", UNTUNED)
-def test_every_kernel_that_a_server_launches(target, line, capsys):
+def test_every_kernel_that_a_server_launches(target, line, capfd):
     model, *flags = LINES[line].split()
     status = main(["doctor", "--target", target, "--model", str(SHAPES / model), *flags])
-    report = capsys.readouterr().out
+    report = capfd.readouterr().out
     assert status == 0, report
     assert "SLOW" not in report, report
     rows = {row.split()[0]: row for row in report.splitlines() if row.startswith("  _")}

@@ -2,7 +2,10 @@
 
 import argparse
 import asyncio
+import multiprocessing
 import platform as python
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -60,9 +63,7 @@ def run(args: argparse.Namespace) -> int:
         report_dry_run(deployment, args.prompt_tokens, args.output)
         return 0
     if args.target:
-        # Once Triton 3.6 has compiled FP8 for gfx950, that process can no longer do so for gfx942.
-        targets = sorted(args.target, key=lambda target: target == "gfx950")
-        passed = [_compile_for(target, deployment) for target in targets]
+        passed = [_compile_apart(target, deployment) for target in args.target]
     else:
         passed = [_check_this_device(deployment)]
     return 0 if all(passed) else 1
@@ -107,13 +108,20 @@ def _check_determinism(args: argparse.Namespace) -> bool:
     return not difference
 
 
-def _compile_for(target: str, deployment: Deployment) -> bool:
+def _compile_apart(target: str, deployment: Deployment) -> bool:
+    """In a process of its own, since Triton 3.6 keeps the FP8 casts of its first AMD target."""
     if not find_spec("triton"):
         raise ConfigError(
             "--target needs Triton, which torch's CPU builds lack: pip install triton"
         )
+    sys.stdout.flush()
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(compile_for, target, deployment).result()
+
+
+def compile_for(target: str, deployment: Deployment) -> bool:
     from rorqual.ops.kernel_ops import KernelOps
-    from rorqual.ops.runtime.launch import CompileReport, compile_only
+    from rorqual.ops.runtime.launch import CompileReport, compile_only, keep_batch_invariant
     from rorqual.ops.runtime.machine_code import flaws, matrix_instructions
     from rorqual.ops.runtime.platform import Platform
     from rorqual.parallel.comm import Comm
@@ -121,6 +129,7 @@ def _compile_for(target: str, deployment: Deployment) -> bool:
 
     platform, layout = Platform.named(target), deployment.layout
     print(f"\nCompiling for {target}, with {platform.shared_memory} bytes of shared memory")
+    keep_batch_invariant(deployment.config.enable_deterministic_inference)
     with compile_only(platform) as compiled:
         # Where shares are uneven, the first rank's is rounded down and the last's up.
         for index in sorted({0, layout.ranks - 1}):
