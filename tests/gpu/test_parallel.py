@@ -91,6 +91,7 @@ def pair(tmp_path_factory):
 class TestTwoRanks:
     def test_the_tokens_are_one_ranks(self, pair):
         check_tokens(pair[0], ROWS)
+        assert DEVICE == "cpu" or "inside their norms" in pair[0].log()
 
     @needs_a_gpu
     def test_collectives_are_inside_the_graphs_and_ready_means_warm(self, pair):

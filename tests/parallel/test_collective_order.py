@@ -42,6 +42,11 @@ class Recorder(Communicator):
             setattr(self, method, record)
         self._name, self._calls = name, calls
 
+    def fused_norm(self, x, *rest):
+        if self.part.count > 1:
+            self._calls.append((self._name, "fused_norm", len(x), x.shape[1:], x.dtype))
+        return KernelOps.add_norm(x, *rest)
+
     def all_to_all_uneven(self, x, sent, received):
         """One way, each rank's own size is repeated; the list of all of theirs is what agrees."""
         sizes = tuple(sent if len(set(sent)) > 1 else received)
@@ -166,5 +171,7 @@ def check_counts(deployment, trees, shapes):
             size = whole * rest.numel() * dtype.itemsize
             made[method.removesuffix("_uneven"), ranks[name], size] += 1
         batch = trees * layout.attention_groups
-        counted = decode_collectives(deployment.model, layout, batch, shape, drafts=True)
+        counted = decode_collectives(
+            deployment.model, layout, batch, shape, drafts=True, fused=True
+        )
         assert Counter(call[:3] for call in counted) == made

@@ -11,12 +11,14 @@ from rorqual.models.layers.builder import LayerBuilder
 from rorqual.models.layers.feed_forward import feed_forward
 from rorqual.models.layers.gqa import Gqa
 from rorqual.models.layers.mla import Mla
+from rorqual.models.layers.residual import add_norm
 from rorqual.models.layers.sparse_mla import sparse_mla
 from rorqual.models.loading.sources import WeightSlice
 from rorqual.models.model import Model
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.kv_cache import KvCache, LayerCache
 from rorqual.ops.weights import Linear
+from rorqual.parallel.comm import Sum
 
 # Each builds a layer's attention from the layer's name and index. MTP's index follows the last.
 _ATTENTION: dict[AttentionKind, Callable[[LayerBuilder, str, int], Gqa | Mla]] = {
@@ -38,13 +40,13 @@ class Layer:
         self.mlp = feed_forward(builder, f"{name}.mlp", moe=moe)
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
-    ) -> tuple[Tensor, Tensor]:
+        self, x: Sum, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
+    ) -> tuple[Sum, Tensor]:
         """The layer's input is `x + residual`, and its output likewise: the next norm adds them."""
-        x, residual = self.attention(x, residual, cache, batch)
-        x = self.comm.heads.all_reduce(x)
-        normed, residual = self.ops.add_norm(x, residual, self.mlp_norm, self.mlp.feeds)
-        return self.mlp(normed, batch), residual
+        attended, residual = self.attention(x, residual, cache, batch)
+        x = self.comm.heads.all_reduce_for_norm(attended)
+        normed, residual = add_norm(self.ops, x, residual, self.mlp_norm, self.mlp.feeds)
+        return self.mlp.for_norm(normed, batch), residual
 
 
 class Mtp:
@@ -74,7 +76,7 @@ class Mtp:
         self.attention.write_cache(x, cache, batch)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: ForwardBatch) -> Tensor:
-        normed, _ = self.ops.add_norm(*self.layer(x, None, cache, batch), self.norm)
+        normed, _ = add_norm(self.ops, *self.layer(x, None, cache, batch), self.norm)
         return normed.values
 
 
@@ -98,8 +100,9 @@ class Decoder(Model):
         self.cache_spec = shape.cache_spec(builder.cache_format, draft=draft is not None)
 
     def __call__(self, tokens: Tensor, cache: KvCache, batch: ForwardBatch) -> Tensor:
-        x, residual = self.embed(tokens), None
+        x: Sum = self.embed(tokens)
+        residual = None
         for layer, layer_cache in zip(self.layers, cache.layers):
             x, residual = layer(x, residual, layer_cache, batch)
-        normed, _ = self.ops.add_norm(x, residual, self.norm)
+        normed, _ = add_norm(self.ops, x, residual, self.norm)
         return normed.values

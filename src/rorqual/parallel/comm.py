@@ -1,11 +1,28 @@
 """The collectives that a step uses, in the model's terms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rorqual.config.layout import Rank, Shard
+from rorqual.ops.batch import Activation
+from rorqual.ops.norm import mailboxes
+from rorqual.ops.weights import Linear, Norm
+
+AddNorm = Callable[[Tensor, Tensor, Norm, Linear | None], tuple[Activation, Tensor]]
+
+
+class Unsummed(NamedTuple):
+    """This rank's term of a sum that `add_norm` will make. It must be called exactly once."""
+
+    ours: Tensor
+    add_norm: AddNorm
+
+
+Sum = Tensor | Unsummed
 
 
 class Communicator:
@@ -16,12 +33,19 @@ class Communicator:
     """
 
     is_connected = False
+    fused_norm: AddNorm | None = None
 
     def __init__(self, part: Shard) -> None:
         self.part = part
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
+
+    def all_reduce_for_norm(self, x: Tensor) -> Sum:
+        """Leaves the sum to the norm that follows, if one kernel can do both."""
+        if self.fused_norm and mailboxes.fits(len(x), x.shape[1] * x.element_size()):
+            return Unsummed(x, self.fused_norm)
+        return self.all_reduce(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """The ranks' tensors, joined along the first axis."""
@@ -93,9 +117,13 @@ class Comm:
 
     def sum_tokens(self, x: Tensor, group_tokens: tuple[int, ...]) -> Tensor:
         """Sums over all the ranks, and keeps this attention group's tokens."""
+        return self.heads.all_reduce(self.scatter_tokens(x, group_tokens))
+
+    def scatter_tokens(self, x: Tensor, group_tokens: tuple[int, ...]) -> Tensor:
+        """As `sum_tokens`, but for the sum within the attention group."""
         if len(set(group_tokens)) == 1:
-            return self.heads.all_reduce(self.across.reduce_scatter(x))
-        return self.heads.all_reduce(self.across.reduce_scatter_uneven(x, group_tokens))
+            return self.across.reduce_scatter(x)
+        return self.across.reduce_scatter_uneven(x, group_tokens)
 
     def gather_columns(self, x: Tensor, shares: tuple[int, ...] | None = None) -> Tensor:
         """Joins the attention group's equal slices of the last axis: of every row, or with

@@ -78,6 +78,10 @@ def connect(
     world = prepared(everyone, dist.distributed_c10d._get_default_group())
     heads = among([everyone[first : first + size] for first in everyone[::size]])
     across = among([everyone[first::size] for first in range(size)])
+    if isinstance(heads, TorchCommunicator) and heads.symmetric:
+        from rorqual.parallel.fused import FusedNorm  # a CPU needs no Triton
+
+        heads.fused_norm = FusedNorm.if_sound(heads, heads.group, device)
     return Comm(layout.rank(index), world, heads, across)
 
 

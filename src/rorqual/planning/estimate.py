@@ -6,6 +6,7 @@ from rorqual.config.cache import CacheFormat
 from rorqual.config.deployment import Deployment
 from rorqual.config.gpus import GPUS
 from rorqual.config.layout import Layout
+from rorqual.ops.norm import mailboxes
 from rorqual.ops.runtime.platform import Platform
 from rorqual.planning.floors import floors_for
 from rorqual.planning.traffic import decode_collectives
@@ -56,10 +57,13 @@ def estimate(deployment: Deployment, gpu_name: str) -> Estimate:
     context = min(_CONTEXT, capacity.max_length)
     most = min(capacity.rows, capacity.tokens // context) * layout.attention_groups
     steps, drafts = [], deployment.draft is not None
+    fused = _fuses_norms(deployment, platform, layout.ranks // nodes)
     for shape in dict.fromkeys([deployment.tree_shapes[0], deployment.tree]):
         for batch in (batch for batch in _BATCHES if batch <= most):
             device = 1e3 * floors.decode(batch, context, shape).seconds(gpu)
-            calls = decode_collectives(deployment.model, layout, batch, shape, drafts=drafts)
+            calls = decode_collectives(
+                deployment.model, layout, batch, shape, drafts=drafts, fused=fused
+            )
             links = 1e3 * sum(call.seconds(gpu, layout.ranks // nodes) for call in calls)
             sent = round(sum(call.sent for call in calls))
             tree = str(shape) if shape.steps else None
@@ -76,3 +80,10 @@ def estimate(deployment: Deployment, gpu_name: str) -> Estimate:
         max_request_tokens=capacity.max_length,
         estimated_decode_floors=steps,
     )
+
+
+def _fuses_norms(deployment: Deployment, platform: Platform, ranks_in_a_node: int) -> bool:
+    """As it will if NVLink joins the node's GPUs."""
+    config, heads = deployment.config, deployment.layout.rank(0).heads.count
+    is_off = config.disable_custom_all_reduce or config.enable_deterministic_inference
+    return heads in mailboxes.RANKS and heads <= ranks_in_a_node and not (is_off or platform.is_amd)

@@ -10,6 +10,7 @@ from rorqual.config.layout import Layout
 from rorqual.config.model import ModelConfig
 from rorqual.config.tree_shape import TreeShape
 from rorqual.config.v4 import V4Config
+from rorqual.ops.norm import mailboxes
 from rorqual.ops.parcels.types import ParcelFormat
 from rorqual.runner.sampling.division import tree_shares
 
@@ -26,13 +27,21 @@ class Collective(NamedTuple):
     ranks: int
     size: int  # the bytes of one rank's input or result, whichever is larger
     stride: int = 1  # between its ranks
+    to_each: bool = False  # every rank sends the whole to every other
 
     @property
     def sent(self) -> float:
-        """By each rank, in a ring."""
+        """By each rank. Most go round a ring."""
         if self.method == "broadcast":
             return self.size
-        return (1 + (self.method == "all_reduce")) * self.size * (self.ranks - 1) / self.ranks
+        if self.to_each:
+            return self.size * (self.ranks - 1)
+        return (
+            (1 + (self.method in ("all_reduce", "fused_norm")))
+            * self.size
+            * (self.ranks - 1)
+            / self.ranks
+        )
 
     def sent_out(self, ranks_in_a_node: int) -> float:
         """The part of `sent` that goes to other nodes, as the mean over the ranks."""
@@ -51,12 +60,15 @@ class Collective(NamedTuple):
 
 
 def layer_collectives(
-    model: ModelConfig, layout: Layout, tokens: int, *, moe: bool
+    model: ModelConfig, layout: Layout, tokens: int, *, moe: bool, fused: bool = False
 ) -> Iterator[Collective]:
-    """For `tokens` in each attention group."""
+    """For `tokens` in each attention group. With `fused`, norms make the sums that they can."""
     groups, heads = layout.attention_groups, layout.ranks // layout.attention_groups
     size = tokens * model.hidden_size * _HIDDEN_BYTES
-    yield Collective("all_reduce", heads, size)
+    summed = Collective("all_reduce", heads, size)
+    if fused and not model.v4 and mailboxes.fits(tokens, model.hidden_size * _HIDDEN_BYTES):
+        summed = Collective("fused_norm", heads, size, to_each=tokens <= mailboxes.ONE_SHOT_TOKENS)
+    yield summed
     if layout.all_to_all and moe:
         yield from _all_to_all(model, layout, tokens)
         if not model.v4:  # whose shared expert is a dense MLP
@@ -64,7 +76,7 @@ def layer_collectives(
     if not layout.all_to_all:
         yield Collective("all_gather", groups, groups * size, stride=heads)
         yield Collective("reduce_scatter", groups, groups * size, stride=heads)
-    yield Collective("all_reduce", heads, size)
+    yield summed
 
 
 def _all_to_all(model: ModelConfig, layout: Layout, tokens: int) -> Iterator[Collective]:
@@ -86,14 +98,18 @@ def _all_to_all(model: ModelConfig, layout: Layout, tokens: int) -> Iterator[Col
     yield Collective("all_gather", heads, heads * share * result)
 
 
-def forward_collectives(model: ModelConfig, layout: Layout, tokens: int) -> list[Collective]:
+def forward_collectives(
+    model: ModelConfig, layout: Layout, tokens: int, *, fused: bool = False
+) -> list[Collective]:
     """The embedding's and the layers', for `tokens` in each attention group."""
     heads = layout.ranks // layout.attention_groups
     calls = [Collective("all_reduce", heads, tokens * model.hidden_size * _HIDDEN_BYTES)]
     if model.v4:
         calls += _lookups(model.v4, layout, tokens)
     for layer in range(model.num_hidden_layers):
-        calls += layer_collectives(model, layout, tokens, moe=model.is_moe_layer(layer))
+        calls += layer_collectives(
+            model, layout, tokens, moe=model.is_moe_layer(layer), fused=fused
+        )
     return [call for call in calls if call.ranks > 1]
 
 
@@ -110,7 +126,13 @@ def _lookups(v4: V4Config, layout: Layout, tokens: int) -> Iterator[Collective]:
 
 
 def decode_collectives(
-    model: ModelConfig, layout: Layout, batch: int, shape: TreeShape, *, drafts: bool = False
+    model: ModelConfig,
+    layout: Layout,
+    batch: int,
+    shape: TreeShape,
+    *,
+    drafts: bool = False,
+    fused: bool = False,
 ) -> list[Collective]:
     """For `batch` requests, spread evenly over the attention groups.
 
@@ -134,7 +156,10 @@ def decode_collectives(
         tokens = rows * shape.topk if depth else rows
         if not model.draft_block:
             calls += [embed(tokens)] if depth else []
-            calls += [*layer_collectives(model, layout, tokens, moe=True), logits(tokens)]
+            calls += [
+                *layer_collectives(model, layout, tokens, moe=True, fused=fused),
+                logits(tokens),
+            ]
         elif not depth:  # one pass serves every depth
             block = rows * min(model.draft_block, shape.nodes)
             layer = list(layer_collectives(model.with_draft_experts(), layout, block, moe=True))
@@ -146,6 +171,6 @@ def decode_collectives(
     # For the MTP layer's cache. A plain step leaves that for later, unless the cache has windows.
     if not model.draft_block and (shape.steps or (drafts and model.v4)):
         calls.append(embed(nodes))
-    calls += [*forward_collectives(model, layout, nodes), logits(nodes)]
+    calls += [*forward_collectives(model, layout, nodes, fused=fused), logits(nodes)]
     calls.append(Collective("all_gather" if is_divided else "broadcast", heads, nodes * _ID_BYTES))
     return [call for call in calls if call.ranks > 1]

@@ -15,6 +15,7 @@ from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.parcels.types import Redundant, SpreadMoe, home_addresses
 from rorqual.ops.weights import Mlp, Moe
 from rorqual.parallel.all_to_all import run_spread
+from rorqual.parallel.comm import Sum
 from rorqual.parallel.placement import WAYS
 
 
@@ -28,12 +29,18 @@ class Gathered:
         self.feeds = None if self._gathers else first  # what the norm before may quantise for
 
     def __call__(self, x: Activation, batch: ForwardBatch) -> Tensor:
+        return self.comm.heads.all_reduce(self._own_term(x, batch))
+
+    def for_norm(self, x: Activation, batch: ForwardBatch) -> Sum:
+        return self.comm.heads.all_reduce_for_norm(self._own_term(x, batch))
+
+    def _own_term(self, x: Activation, batch: ForwardBatch) -> Tensor:
         ops, comm, weights = self.ops, self.comm, self.weights
         counts = batch.group_tokens if self._gathers else (len(x.values),)
         if self._gathers:
             x = Activation(comm.gather_tokens(x.values, counts))
         y = ops.moe(x, weights, batch.live) if isinstance(weights, Moe) else ops.mlp(x, weights)
-        return comm.sum_tokens(y, counts)
+        return comm.scatter_tokens(y, counts)
 
 
 class Dispatched:
@@ -70,6 +77,9 @@ class Dispatched:
             token_ids=None if token_ids is None else _filled(token_ids[ours], share),
         )
         return comm.heads.all_gather(y)[: len(x.values)]
+
+    def for_norm(self, x: Activation, batch: ForwardBatch) -> Sum:
+        return self(x, batch)
 
     def _pads(self, counts: Sequence[int]) -> bool:
         """A rank that runs by itself has nobody to learn sizes from."""

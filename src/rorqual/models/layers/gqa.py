@@ -3,10 +3,12 @@
 from torch import Tensor
 
 from rorqual.models.layers.builder import LayerBuilder
+from rorqual.models.layers.residual import norm_linear
 from rorqual.models.loading.sources import WeightSlice
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.kv_cache import LayerCache
 from rorqual.ops.weights import GroupedAttention
+from rorqual.parallel.comm import Sum
 
 
 class Gqa:
@@ -42,9 +44,9 @@ class Gqa:
         )
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
+        self, x: Sum, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
-        qkv, residual = self.ops.norm_linear(x, residual, self.input_norm, self.qkv)
+        qkv, residual = norm_linear(self.ops, x, residual, self.input_norm, self.qkv)
 
         def attention(batch: ForwardBatch, qkv: Tensor) -> Activation:
             entries = cache["key_value"]

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from rorqual.models.layers.builder import LayerBuilder
+from rorqual.models.layers.residual import norm_linear
 from rorqual.models.layers.rope import yarn_gain
 from rorqual.models.loading.sources import WeightSlice
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.kv_cache import LayerCache
 from rorqual.ops.weights import LatentAttention
+from rorqual.parallel.comm import Sum
 
 
 class Mla:
@@ -57,9 +59,9 @@ class Mla:
         )
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
+        self, x: Sum, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
-        down, residual = self.ops.norm_linear(x, residual, self.input_norm, self.down)
+        down, residual = norm_linear(self.ops, x, residual, self.input_norm, self.down)
         q, kv = down.split_with_sizes([self.query_width, self.kv_width], -1)
         if self.compresses_queries:
             q, _ = self.ops.norm_linear(q, None, *self.q_expansion)

@@ -4,10 +4,12 @@ from torch import Tensor
 
 from rorqual.models.layers.builder import LayerBuilder
 from rorqual.models.layers.mla import Mla
+from rorqual.models.layers.residual import add_norm
 from rorqual.models.loading.sources import WeightSlice
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.kv_cache import LayerCache
 from rorqual.ops.sparse.types import Indexer, Selection
+from rorqual.parallel.comm import Sum
 
 _KEY_NORM_EPS = 1e-6  # whatever the config's eps
 
@@ -38,10 +40,10 @@ class IndexedMla(Mla):
         )
 
     def __call__(
-        self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
+        self, x: Sum, residual: Tensor | None, cache: LayerCache, batch: ForwardBatch
     ) -> tuple[Tensor, Tensor]:
         ops, indexer = self.ops, self.indexer
-        normed, residual = ops.add_norm(x, residual, self.input_norm, self.down)
+        normed, residual = add_norm(ops, x, residual, self.input_norm, self.down)
         head_weights = ops.logits(normed.values, self.head_weights)
         widths = [self.query_width, indexer.dim, self.kv_width]
         q, key, kv = ops.linear(normed, self.down).split_with_sizes(widths, -1)

@@ -48,11 +48,23 @@ def _add_norm_kernel(
     gains = tl.load(gain + channel, inside, 0.0)
     wait_for_inputs(PDL)
     row = tl.load(x + token * x_stride + channel, inside, 0.0)
-    at = token * WIDTH + channel
     if residual is not None:
         other = tl.load(residual + token * residual_stride + channel, inside, 0.0)
         row = (row.to(tl.float32) + other.to(tl.float32)).to(row.dtype)
-        tl.store(total + at, row, inside)
+        tl.store(total + token * WIDTH + channel, row, inside)
+    store_normed(
+        row, gains, eps, values, quantised, scales, scale_stride, token, channel,
+        WIDTH, POWER_OF_TWO,
+    )  # fmt: skip
+
+
+@triton.jit
+def store_normed(
+    row, gains, eps, values, quantised, scales, scale_stride, token, channel,
+    WIDTH: tl.constexpr, POWER_OF_TWO: tl.constexpr,
+):  # fmt: skip
+    """`row` and `channel` are [groups, 128]."""
+    at, inside, group = token * WIDTH + channel, channel < WIDTH, tl.arange(0, row.shape[0])
     wide = row.to(tl.float32)
     normed = (wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gains).to(row.dtype)
     if values is not None:

@@ -1,0 +1,26 @@
+"""The norms that read the residual stream. Their input may be yet to be summed over the ranks."""
+
+from torch import Tensor
+
+from rorqual.ops.batch import Activation
+from rorqual.ops.interface import Ops
+from rorqual.ops.weights import Linear, Norm
+from rorqual.parallel.comm import Sum, Unsummed
+
+
+def add_norm(
+    ops: Ops, x: Sum, residual: Tensor | None, norm: Norm, feeds: Linear | None = None
+) -> tuple[Activation, Tensor]:
+    if isinstance(x, Unsummed):
+        assert residual is not None
+        return x.add_norm(x.ours, residual, norm, feeds)
+    return ops.add_norm(x, residual, norm, feeds)
+
+
+def norm_linear(
+    ops: Ops, x: Sum, residual: Tensor | None, norm: Norm, layer: Linear
+) -> tuple[Tensor, Tensor]:
+    if isinstance(x, Unsummed):
+        normed, total = add_norm(ops, x, residual, norm, layer)
+        return ops.linear(normed, layer), total
+    return ops.norm_linear(x, residual, norm, layer)
