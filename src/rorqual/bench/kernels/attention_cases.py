@@ -132,6 +132,7 @@ def _prefill(heads: int, chunks: int, prefix: int, length: int) -> Case:
             calls["torch, attention alone"] = lambda _: F.scaled_dot_product_attention(
                 q, k, v, is_causal=True
             )
+            calls["torch, expanding too"] = _torch_prefill(inputs, chunks, length)
         return calls
 
     tokens, pairs = chunks * length, chunks * length * (2 * prefix + length + 1) // 2
@@ -141,6 +142,23 @@ def _prefill(heads: int, chunks: int, prefix: int, length: int) -> Case:
     flops = 2 * heads * (pairs * (2 * DIM + ROTARY) + tokens * 2 * DIM * RANK)
     name = f"mla prefill, {heads} heads, {chunks}x{length} after {prefix}"
     return Case(name, size, flops, False, prepare)
+
+
+def _torch_prefill(inputs: Inputs, chunks: int, length: int) -> Call:
+    """From latents, as ours is, but without RoPE, the cache write and quantising."""
+    heads = inputs.heads
+    q = inputs.normal(chunks, length, heads, DIM + ROTARY)
+    latent, rotary = inputs.normal(chunks, length, RANK + ROTARY).tensor_split([RANK], -1)
+    up = inputs.normal(heads * 2 * DIM, RANK) * RANK**-0.5
+
+    def call(_: int) -> Tensor:
+        k, v = F.linear(latent, up).unflatten(2, (heads, -1)).chunk(2, 3)
+        k = torch.cat([k, rotary[:, :, None].expand(-1, -1, heads, -1)], 3)
+        return F.scaled_dot_product_attention(
+            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), is_causal=True
+        )
+
+    return call
 
 
 def _sample(mode: str, count: int) -> Case:
