@@ -22,7 +22,7 @@ LAYOUTS = {
 }
 CASES = [
     ("v32", "tp", "auto"),
-    ("glm", "dp", "auto"),
+    pytest.param("glm", "dp", "auto", marks=pytest.mark.slow),
     pytest.param("v32", "dp", "fp8_e4m3", marks=pytest.mark.slow),
     pytest.param("v32", "a2a", "auto", marks=pytest.mark.slow),
     pytest.param("glm", "a2a", "fp8_e4m3", marks=pytest.mark.slow),

@@ -28,7 +28,9 @@ def random_simulation(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize(
+    "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 60))]
+)
 def test_no_page_or_row_is_lost_or_shared_wrongly(seed):
     rng = random.Random(seed)
     simulation = random_simulation(rng)

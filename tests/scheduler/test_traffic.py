@@ -44,10 +44,8 @@ def closed_loop(tree, draft_share, acceptance):
     return speed, gained("graphed_steps_total") / gained("steps_total")
 
 
-@pytest.mark.parametrize(
-    "draft_share, acceptance",
-    [(0.7, 0.7), *(pytest.param(*c, marks=pytest.mark.slow) for c in [(None, 0.8), (None, 0.3)])],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("draft_share, acceptance", [(0.7, 0.7), (None, 0.8), (None, 0.3)])
 def test_at_512_rows_with_arrivals_steps_are_graphed_and_drafts_adapt(draft_share, acceptance):
     fixed = [closed_loop(f"{n}/1/{n + 1}", draft_share, acceptance)[0] for n in (1, 2, 3)]
     fixed.append(closed_loop(None, None, 0)[0])
