@@ -111,7 +111,8 @@ class Step:
             self.unwritten = Unwritten(self.hidden, places)
         elif self._model.mtp:
             # On the accepted path a node's sample is its child, so these are the true entries.
-            x = write_entries(self._model, state, batch, self.hidden, _join(next_tokens))
+            size = batch.group_tokens[self._model.comm.rank.group.index]
+            x = write_entries(self._model, state, batch, self.hidden, _join(next_tokens), size)
             state.draft_inputs[_join(rows)] = x[_join(last)]
         if trees and self.tree_runs and shape.topk > 1:  # a chain is accepted where it lies
             for plane in state.cache.planes.values():

@@ -64,7 +64,9 @@ class AdmissionQueue:
     def backlog(self, streams: int) -> Backlog:
         started = self._started(background=False)
         work = (self._cost.prefill_seconds(s.reused, len(s.tokens) - s.reused) for s in started)
-        return Backlog(streams, len(started) + len(self._waiting[False]), max(work, default=0))
+        line = self._waiting[False]
+        prefix = max((s.planned for s in (*started, *line.by_rank[:1])), default=0)
+        return Backlog(streams, len(started) + len(line), max(work, default=0), prefix)
 
     def add(self, sequence: Sequence) -> None:
         # Until it is admitted, `planned` only tells how short its prefill is likely to be.

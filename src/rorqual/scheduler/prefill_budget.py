@@ -7,7 +7,7 @@ from rorqual.config.tree_shape import TreeShape
 from rorqual.scheduler.step_cost import Load, StepCost
 
 # Seconds between a stream's tokens, where the operator has set no target:
-_USUAL_GAP = 0.05
+_USUAL_GAP = 0.04
 _LONGEST_GAP = 0.25
 _UNWATCHED_STEP = 4.0  # with no stream to hold up; it bounds a newcomer's wait
 
@@ -15,6 +15,7 @@ _AIM = 0.97  # of a gap, since even equal steps differ a little
 _BACKLOG_WEIGHT = 3  # the gap grows once prompts wait for more than a third of the streams
 _STEPS_FOR_A_PROMPT = 16  # and for a prompt that would otherwise take more steps than this
 _SMALL_CHUNK, _OVER_SMALL_CHUNK = 128, 1.75  # on a slow device, it grows to keep prefill efficient
+_OVER_PREFIX = 1.6  # likewise after a long prefix, which each chunk reads again
 _LEAST_TOKENS = 32  # so that prompts advance even where decoding alone misses the target
 
 
@@ -24,6 +25,7 @@ class Backlog(NamedTuple):
     streams: int  # these want it short
     prompts: int  # and these long, since each step spends a fixed time on reading the weights
     longest_prefill: float  # in seconds, of the whole of one of those prompts
+    longest_prefix: int  # in tokens, that any of them has cached by now
 
 
 def step_limit(
@@ -34,11 +36,15 @@ def step_limit(
         return _UNWATCHED_STEP
     if target:
         return _AIM * target
+
+    def small_step(start: int) -> float:
+        return cost.seconds(shape, [decodes[0].with_chunk(start, _SMALL_CHUNK), *decodes[1:]])
+
     for_queue = _USUAL_GAP * _BACKLOG_WEIGHT * backlog.prompts / backlog.streams
     for_length = cost.seconds(shape, decodes) + backlog.longest_prefill / _STEPS_FOR_A_PROMPT
-    gap = min(max(_USUAL_GAP, for_queue, for_length), _LONGEST_GAP)
-    small_step = cost.seconds(shape, [decodes[0].with_chunk(0, _SMALL_CHUNK), *decodes[1:]])
-    return max(_AIM * gap, _OVER_SMALL_CHUNK * small_step)
+    for_prefix = _OVER_PREFIX * small_step(backlog.longest_prefix)
+    gap = min(max(_USUAL_GAP, for_queue, for_length, for_prefix), _LONGEST_GAP)
+    return max(_AIM * gap, _OVER_SMALL_CHUNK * small_step(0))
 
 
 class PrefillBudget:

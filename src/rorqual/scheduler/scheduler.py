@@ -39,7 +39,7 @@ from rorqual.scheduler.step_cost import Load, StepCost
 
 # A plan is made this long before the device needs it: the greater of these seconds, and this share
 # of the step before.
-_LEAST_LEAD, _LEAD_SHARE = 0.004, 0.25
+_LEAST_LEAD, _LEAD_SHARE = 0.0025, 0.2
 
 
 class _PlannedStep(NamedTuple):

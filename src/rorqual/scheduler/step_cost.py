@@ -74,12 +74,14 @@ class StepCost:
         self._doubt = np.zeros((len(self._weights),) * 2)  # their covariance
         self._kinds: dict[Hashable, _Mean] = {}  # the normal equations of each
         self._batches: dict[tuple[TreeShape, int], _Mean] = {}  # what gives each offset
-        self._offsets: dict[tuple[TreeShape, int], float] = {}
+        self._offsets: dict[tuple[TreeShape, int], tuple[float, float]] = {}
         self._steps = 0
 
     def seconds(self, shape: TreeShape, loads: Sequence[Load]) -> float:
         total: float = sum(map(mul, self._weights, self._terms(shape, loads)))
-        return max(total + self._offset(shape, loads), total / 4)
+        missed, weight = self._misses(shape, loads)
+        # One step's weight goes to no offset, or a few far longer steps would set it alone.
+        return max(total + missed / (weight + total**-2), total / 4)
 
     def seconds_at_most(self, shape: TreeShape, loads: Sequence[Load]) -> float:
         """With a margin, which is wide for a step unlike any that has been timed."""
@@ -147,12 +149,14 @@ class StepCost:
         """As a share of all, if tokens choose at random. A dense model has none."""
         return 1 - math.exp(-tokens * self._sparsity)
 
-    def _offset(self, shape: TreeShape, loads: Sequence[Load]) -> float:
+    def _misses(self, shape: TreeShape, loads: Sequence[Load]) -> tuple[float, float]:
+        """The weighted sum of what the fit misses at this batch size, and that of the weights."""
         batch = _batch_of(shape, loads)
         if batch not in self._offsets and batch in self._batches:
-            *terms, measured, weight = self._batches[batch].value.tolist()
-            self._offsets[batch] = (measured - sum(map(mul, self._weights, terms))) / weight
-        return self._offsets.get(batch, 0)
+            mean = self._batches[batch]
+            *terms, measured, weight = (mean.value * mean.count).tolist()
+            self._offsets[batch] = measured - sum(map(mul, self._weights, terms)), weight
+        return self._offsets.get(batch, (0, 0))
 
     def _fit(self) -> None:
         moments = np.sum([k.value * min(k.count / 4, 1) for k in self._kinds.values()], 0)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from rorqual.models.model import Model
@@ -14,11 +15,22 @@ MOST_TOKENS = 64  # up to about here, MTP's projection takes no longer than for 
 
 
 def write_entries(
-    model: Model, state: DeviceState, batch: ForwardBatch, hidden: Tensor, next_tokens: Tensor
+    model: Model,
+    state: DeviceState,
+    batch: ForwardBatch,
+    hidden: Tensor,
+    next_tokens: Tensor,
+    size: int,
 ) -> Tensor:
-    """Returns the MTP layer's input at each token."""
+    """Returns the MTP layer's input at each token.
+
+    It is projected as `size` tokens, the step's with its padding. cuBLAS has a kernel for every few
+    counts, and loading one that the warm-up did not would make the host wait for the whole step.
+    """
     assert model.mtp
-    x = model.mtp.project(model.embed(next_tokens), hidden)
+    if padding := size - (count := len(hidden)):
+        next_tokens, hidden = F.pad(next_tokens, (0, padding)), F.pad(hidden, (0, 0, 0, padding))
+    x = model.mtp.project(model.embed(next_tokens), hidden)[:count]
     model.mtp.write_cache(x, state.cache.layers[-1], batch)
     return x
 
@@ -65,5 +77,5 @@ class DeferredEntries:
         # The copy is aligned, as kernels were compiled to expect.
         batch = ForwardBatch(positions.clone(), slots, *pages, None, None, (len(rows),), live)
         hidden = torch.cat([step.hidden for step in steps])
-        x = write_entries(self._model, self._state, batch, hidden, tokens)
+        x = write_entries(self._model, self._state, batch, hidden, tokens, len(tokens))
         self._state.draft_inputs[rows[-width:]] = x[-width:]
