@@ -10,6 +10,7 @@ import torch
 
 from rorqual.ops.interface import Ops
 from rorqual.protocol.request import LogprobQuery
+from rorqual.scheduler import shared_prefixes
 from tests.data import FIXTURES, GOLDEN, SHAPES
 from tests.local import LocalEngine, fixed_tree
 from tests.serving import serve
@@ -66,6 +67,25 @@ def test_trees_in_graphs_give_the_golden_tokens_without_waiting_or_compiling():
         )
     assert sum(len(r.tokens) for r in replies) > 3 * sum(r.verify_steps for r in replies)
     assert compiled() == at_ready
+
+
+def test_bundles_give_the_golden_tokens_without_compiling(monkeypatch):
+    from rorqual.ops.runtime.launch import _variants
+
+    monkeypatch.setattr(shared_prefixes, "_MARK_TOKENS", 4)
+    monkeypatch.setattr(shared_prefixes, "_BUNDLE_COST", 0)
+    monkeypatch.setattr(shared_prefixes, "_LEAST_SAVING", 1)
+    options = {"page_size": 4, "chunked_prefill_size": 24, "max_running_requests": 8}
+    engine = LocalEngine(**SMALL | options, **fixed_tree("1/1/2"))
+    at_ready, plans = sum(len(each.compiled) for each in _variants.values()), []
+    step = engine.runner.step
+    monkeypatch.setattr(engine.runner, "step", lambda plan: (plans.append(plan), step(plan))[1])
+    rows = [GOLDEN[name] for name in ("math-0", "chat-0", "math-1") * 4]
+    replies = engine.finish([engine.submit(row["prompt_token_ids"], 24) for row in rows])
+    assert [reply.tokens for reply in replies] == [row["output_token_ids"][:24] for row in rows]
+    bundled = [plan.groups[0] for plan in plans if plan and plan.groups[0].bundles]
+    assert {bool(plan.chunks) for plan in bundled} == {False, True}
+    assert sum(len(each.compiled) for each in _variants.values()) == at_ready
 
 
 def test_four_layers_of_v3_match_the_twins(tmp_path):

@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from rorqual.ops.attention import passes
-from rorqual.ops.attention.checks import attention_trial, write_trial
+from rorqual.ops.attention.checks import attention_trial, dequantised, write_trial
+from rorqual.ops.attention.split_kv import KvSplits
 from rorqual.ops.batch import Span
 from rorqual.ops.kernel_ops import KernelOps
+from rorqual.ops.matmul.quantise import with_room_to_quantise
+from rorqual.protocol.plan import Bundle
 from tests.kernels.trials import (
     ODD_MLA,
     POCKET_R1,
@@ -28,6 +31,13 @@ STEPS = {
     "wide": {"contexts": [70], "nodes": 64, "page_size": 1},
     "chunks": {"chunks": [(0, 1), (0, 130), (200, 70)], "page_size": 16},
     "mixed": {"contexts": [9, None], "nodes": 2, "chunks": [(90, 3), (0, 2), (127, 65)]},
+    "bundles": {
+        "contexts": [7, 150, 135, 201, 40, 45, None],
+        "nodes": 2,
+        "page_size": 5,
+        "bundles": [Bundle(1, 3, 27), Bundle(4, 2, 8)],
+    },
+    "empty bundle": {"contexts": [0, 9], "bundles": [Bundle(0, 2, 0)]},
 }
 
 
@@ -47,7 +57,7 @@ def test_fp8_weights_and_output(device, step):
     check(inputs_for(POCKET_R1, device, torch.bfloat16), **STEPS[step])
 
 
-@pytest.mark.parametrize("step", ["uneven", "mixed"])
+@pytest.mark.parametrize("step", ["uneven", "mixed", "bundles"])
 @pytest.mark.parametrize("family", SMALL)
 def test_fp8_cache(device, family, step):
     check(inputs_for(SMALL[family][0], device, torch.bfloat16, fp8_cache=True), **STEPS[step])
@@ -76,6 +86,27 @@ def test_pieces_keep_most_processors_busy(prefix, length, heads):
     assert keys.sum() == sum(job.keys for job in work.query_tiles)
     waves = -(-len(keys) * heads // 132)
     assert keys.sum() * heads / (132 * waves * keys.max()) > 0.7
+
+
+@pytest.mark.parametrize("family", SMALL)
+def test_a_bundle_reads_its_prefix_through_one_row(device, family):
+    inputs = inputs_for(SMALL[family][0], device)
+    batch, cache = inputs.batch([70, 90], chunks=[(9, 3)], bundles=[Bundle(0, 2, 1)])
+    trial = attention_trial(inputs, batch, cache)
+    before = trial.run(KernelOps())[0]
+    batch.page_table[2, 0] = batch.page_table[3, 0]
+    assert torch.equal(trial.run(KernelOps())[0], before)
+
+
+def test_latent_attention_writes_where_a_graph_will_read(device):
+    inputs = inputs_for(POCKET_R1, device, torch.bfloat16)
+    batch, cache = inputs.batch([9], chunks=[(90, 3), (0, 130)])
+    trial, feeds = attention_trial(inputs, batch, cache), inputs.linear(128, 128)
+    expected = trial.run(KernelOps())[0]
+    room = with_room_to_quantise(inputs.normal(192, expected.shape[1]), feeds)
+    batch.room.append(room := room._replace(values=room.values[: len(expected)]))
+    trial.run(KernelOps())
+    assert not batch.room and torch.equal(dequantised(room), expected)
 
 
 def test_llama_in_half_precision(device):
@@ -121,6 +152,12 @@ LARGE = {
     "prefill": {"chunks": [(0, 2048), (3000, 1000), *[(i, 65 + i) for i in range(40)]]},
     "a few heads at a time": {"chunks": [(45_000, 200)]},
     "chains": {"contexts": [700], "chunks": [(9000, 37), (3000, 64), (5000, 127), (9000, 300)]},
+    "bundled agents": {
+        "contexts": [6400 + 500 * i for i in range(15)] + [None],
+        "bundles": [Bundle(0, 4, 100), Bundle(4, 4, 30), Bundle(9, 2, 1), Bundle(11, 4, 150)],
+    },
+    "choices": {"contexts": [5000] * 4, "nodes": 4, "bundles": [Bundle(0, 4, 78)]},
+    "a pair": {"contexts": [5000] * 2, "chunks": [(0, 9)], "bundles": [Bundle(0, 2, 78)]},
 }
 
 
@@ -133,6 +170,21 @@ LARGE = {
 @pytest.mark.parametrize("fp8_cache", [False, True], ids=["bf16", "fp8"])
 def test_attention_at_full_size(gpu, model, step, fp8_cache):
     check(inputs_for(model, gpu, torch.bfloat16, fp8_cache=fp8_cache), **(STEPS | LARGE)[step])
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_bundles_merge_only_splits_that_were_written(gpu, nodes, monkeypatch):
+    """Each prefix ends where a program's run does, so one tile too many would be a split more."""
+
+    def poisoned(*arguments, empty=KvSplits.empty):
+        splits = empty(*arguments)
+        splits.outputs.fill_(torch.nan)
+        return splits
+
+    monkeypatch.setattr(KvSplits, "empty", poisoned)
+    bundles = [Bundle(first, 4, 192) for first in range(0, 16, 4)]
+    inputs = inputs_for(V3_SHARD, gpu, torch.bfloat16)
+    check(inputs, contexts=[28_672] * 16, nodes=nodes, bundles=bundles)
 
 
 @pytest.mark.parametrize("step", ["uneven", "many"])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from rorqual.config.tree_shape import PLAIN
+from rorqual.kv_cache import page_pool
 from rorqual.ops.interface import Ops
 from rorqual.protocol.request import LogprobQuery
 from tests.data import GOLDEN, POCKET_NEXTN, rows
@@ -117,14 +118,19 @@ def test_pages_cached_by_steps_without_drafts_serve_later_drafts():
     torch.testing.assert_close(seen[len(longer), 1], cold, atol=0.002, rtol=0)
 
 
-def test_draft_logprobs_after_a_cached_prompt_that_diverges_at_a_page_edge():
-    engine = spied_engine(page_size=4)
+@pytest.mark.parametrize("borrowed", [0, 3])
+def test_draft_logprobs_after_a_cached_prompt_that_diverges_at_a_page_edge(borrowed, monkeypatch):
+    if borrowed:
+        monkeypatch.setattr(page_pool, "_LEAST_BORROWED", borrowed)
+    engine, starts = spied_engine(page_size=4), []
+    engine.loop._announce = lambda plan: starts.extend(c.start for c in plan.groups[0].chunks)
     for row in WITH_DRAFTS:
         prompt = row["prompt_token_ids"]
         edge = (len(prompt) - 1) // 4 * 4
         engine.scheduler.flush_cache()
         engine.generate([*prompt[:edge], prompt[edge] + 1, 7, 7], 1)
         assert check_drafts(engine, row).cached_tokens == edge - 4
+        assert starts[-1] == edge - 4 + borrowed
 
 
 def test_draft_logprobs_after_fifty_steps_without_drafts():

@@ -11,7 +11,7 @@ from rorqual.config.options import Config
 from rorqual.config.tree_shape import PLAIN
 from rorqual.ops.runtime.platform import Platform
 from rorqual.parallel.comm import Comm
-from rorqual.protocol.plan import Chunk, GroupPlan, Plan
+from rorqual.protocol.plan import Bundle, Chunk, GroupPlan, Plan
 from rorqual.runner.startup.warmup import trace_warmup
 from tests.data import FIXTURES, POCKET, SHAPES
 from tests.local import fixed_tree
@@ -36,15 +36,17 @@ def random_plan(rng, deployment, capacity):
         return round(most ** rng.random())
 
     groups, count = [], deployment.layout.attention_groups
-    mixed = rng.random() < 0.7
+    mixed, shape = rng.random() < 0.7, rng.choice(deployment.tree_shapes)
     for _ in range(count):
         rows = np.arange(1, 1 + rng.choice([0, size(capacity.rows - 8)]), dtype=np.int32)
         pieces = rng.choice([1, 1, 2, 8]) * mixed
         lengths = sorted(size(capacity.step_tokens // count // pieces) for _ in range(pieces))
         chunks = [Chunk(1, rng.choice([0, size(30_000)]), [0] * n, None) for n in lengths]
-        groups.append(GroupPlan([], [], np.zeros((0, 3), np.int32), rows, chunks))
+        bundled = capacity.may_bundle(shape) and len(rows) > 1 and rng.random() < 0.5
+        bundles = [Bundle(0, 2, 100)] if bundled else []
+        groups.append(GroupPlan([], [], np.zeros((0, 3), np.int32), rows, chunks, bundles=bundles))
     decodes = any(len(group.tree_rows) for group in groups)
-    return Plan(rng.choice(deployment.tree_shapes) if decodes else PLAIN, groups)
+    return Plan(shape if decodes else PLAIN, groups)
 
 
 @pytest.mark.parametrize(

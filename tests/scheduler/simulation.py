@@ -20,6 +20,7 @@ from rorqual.protocol.plan import (
     Copied,
     CopyCounts,
     StepResult,
+    bundle_size,
 )
 from rorqual.protocol.request import Request
 from rorqual.scheduler.host_tier import Tiers
@@ -113,6 +114,15 @@ class Device:
             for index in range(max(length - window, 0), length):
                 assert self.cache[self.slot(space, row, index)] == self.entry(row, index)
 
+    def check_bundles(self, bundles, trees, shape):
+        free_from, queries = 0, self.simulation.capacity.queries_per_key * shape.nodes
+        for first, count, pages in bundles:
+            assert free_from <= first and 2 <= count <= bundle_size(queries)
+            free_from = first + count
+            rows, lengths = zip(*(trees[index] for index in range(first, free_from)))
+            assert 0 < pages * self.page_size <= min(lengths)
+            assert len({tuple(self.pages[row][0, i] for i in range(pages)) for row in rows}) == 1
+
     def write(self, row, start, stop, entry=None):
         for space, index in product(range(len(self.windows)), range(start, stop)):
             self.cache[self.slot(space, row, index)] = entry or self.entry(row, index)
@@ -142,8 +152,11 @@ class Device:
             self.copies[1].extend(transfers.loads)
             self.copy_until(1, transfers.loads_awaited)
             self.jobs += [*product(transfers.reads, [True]), *product(transfers.writes, [False])]
+        for (source, target), offset in product(plan.page_copies, range(self.page_size)):
+            self.cache[0, target, offset] = self.cache[0, source, offset]
 
         trees = [(row, len(self.tokens[row]) - 1) for row in plan.tree_rows.tolist()]
+        self.check_bundles(plan.bundles, trees, shape)
         runs = []
         for row, length in trees:
             self.write(row, length, length + shape.window, "a rejected draft")
@@ -178,6 +191,7 @@ class Simulation:
         host_pages=0,
         storage=False,
         store_failure_rate=0,
+        queries_per_key=0,
         **options,
     ):
         self.stored, self.store_failure_rate = {}, store_failure_rate
@@ -191,6 +205,7 @@ class Simulation:
             page_size=page_size,
             step_tokens=step_tokens,
             max_length=pages * page_size - deployment.tree.headroom,
+            queries_per_key=queries_per_key,
         )
         if cache:
             windows = windows_of(cache, self.capacity, deployment.tree.headroom)

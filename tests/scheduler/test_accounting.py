@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from rorqual.kv_cache import page_pool
 from tests.local import fixed_tree
 from tests.scheduler.simulation import POISON, VOCAB, Simulation, continuation, windowed
 
@@ -31,7 +32,8 @@ def random_simulation(rng):
 @pytest.mark.parametrize(
     "seed", [*range(30), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(30, 60))]
 )
-def test_no_page_or_row_is_lost_or_shared_wrongly(seed):
+def test_no_page_or_row_is_lost_or_shared_wrongly(seed, monkeypatch):
+    monkeypatch.setattr(page_pool, "_LEAST_BORROWED", 1)
     rng = random.Random(seed)
     simulation = random_simulation(rng)
     stems = [[rng.randrange(VOCAB) for _ in range(40)] for _ in range(3)]
@@ -73,6 +75,29 @@ def test_no_page_or_row_is_lost_or_shared_wrongly(seed):
     assert simulation.scheduler.flush_cache()
     assert all(g.cached_tokens == g.host_tokens == 0 for g in simulation.scheduler.stats())
     assert all(host.index.available == host.index.total for host in simulation.scheduler._hosts)
+
+
+@pytest.mark.parametrize(
+    "tree, agreed, salt, start",
+    [
+        (None, 100, None, 100),
+        ("1/1/2", 100, None, 99),  # the draft's last entry was made with the token that differs
+        ("1/1/2", 128, None, 127),
+        (None, 79, None, 64),  # too few to copy a page for
+        (None, 50, None, 0),
+        (None, 100, "theirs", 0),
+    ],
+)
+def test_a_prompt_that_parts_within_a_cached_page_copies_it(tree, agreed, salt, start):
+    simulation, first = Simulation(page_size=64, **fixed_tree(tree)), [1] * 200
+    simulation.submit(first, 1)
+    simulation.run()
+    reply = simulation.submit(first[:agreed] + [2] * 9, 5, cache_salt=salt)
+    simulation.plans.clear()
+    simulation.run()
+    assert simulation.plans[0].groups[0].chunks[0].start == start
+    assert reply.cached_tokens == start // 64 * 64
+    assert reply.tokens == continuation(simulation.requests[1])
 
 
 def test_requests_that_outgrow_the_pool_together_all_finish():

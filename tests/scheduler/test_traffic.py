@@ -147,6 +147,17 @@ def test_interactive_traffic_keeps_its_gaps_and_the_device_busy(workload, target
     assert traffic.device_idle == 0
 
 
+def test_sessions_that_share_a_prompt_decode_faster_than_those_that_do_not():
+    def gap(shared):
+        traffic = Traffic(**PLAIN)
+        system = traffic.text(shared)
+        streams = [traffic.send(system + traffic.text(20_000 - shared), 999) for _ in range(16)]
+        traffic.run(until=lambda: all(len(stream.tokens) > 20 for stream in streams))
+        return np.median(streams[0].gaps[-10:])
+
+    assert gap(16_000) < 0.85 * gap(0)
+
+
 def test_a_request_that_arrives_early_in_a_step_runs_in_the_next():
     traffic = Traffic(**PLAIN)
     start_streams(traffic, 32, 3000)

@@ -12,6 +12,7 @@ from rorqual.config.options import Config
 from rorqual.protocol.plan import NO_TOKEN, Capacity, StepResult
 from rorqual.protocol.request import Request
 from rorqual.runner.buckets import Buckets
+from rorqual.runner.startup.memory import capacity_for
 from rorqual.scheduler.scheduler import Scheduler
 from tests.data import SHAPES
 
@@ -29,7 +30,7 @@ class Gpu:
     draft_share: float | None = None  # if set, a draft pass costs this share of a plain decode
 
     def seconds(self, shape, groups):
-        """Each group is its trees' contexts, and its chunks as (start, length)."""
+        """Each group is the tokens that its trees read, and its chunks as (start, length)."""
         nodes, passes = shape.nodes, shape.steps
         if self.draft_share is not None and passes:
             plain = type(shape)()
@@ -83,7 +84,12 @@ class Traffic:
         config = Config.of(model_path=str(SHAPES / model), **options)
         deployment = Deployment.resolve(config, weights=False)
         capacity = Capacity(
-            rows=rows, pages=tokens // 64, page_size=64, step_tokens=8192, max_length=160_000
+            rows=rows,
+            pages=tokens // 64,
+            page_size=64,
+            step_tokens=8192,
+            max_length=160_000,
+            queries_per_key=capacity_for(deployment, tokens).queries_per_key,
         )
         self.now, self.gpu, self.acceptance = 0.0, gpu or Gpu(), acceptance
         self.scheduler = Scheduler(deployment, capacity, lambda: self.now)
@@ -157,7 +163,10 @@ class Traffic:
         for chunk in group.chunks:
             lengths[chunk.row] = chunk.start + len(chunk.tokens)
         self.prefilled += group.prefill_tokens
-        work = lengths[rows], [(chunk.start, len(chunk.tokens)) for chunk in group.chunks]
+        read = lengths[rows]
+        for first, trees, pages in group.bundles:
+            read[first + 1 : first + trees] -= 64 * pages
+        work = read, [(chunk.start, len(chunk.tokens)) for chunk in group.chunks]
 
         accepted = (self.rng.random((len(rows), longest - 1)) < self.acceptance).cumprod(1).sum(1)
         counts = np.append(1 + accepted, [c.next_token is None for c in group.chunks]).astype(int)

@@ -68,6 +68,13 @@ def test_too_many_ids_are_refused_before_any_is_looked_at():
     assert len(model().prepare([5] * 16, 16, max_tokens=0).request.prompt) == 16
 
 
+@pytest.mark.parametrize("unknown", [-1, 1664, 2**31, -(2**31), 2**32 + 5, 10**30])
+def test_an_id_outside_the_vocabulary_is_refused(unknown):
+    assert list(model().prepare([0, 1663]).request.prompt) == [0, 1663]
+    with pytest.raises(RequestError, match="from 0 to 1663"):
+        model().prepare([5, unknown, 5])
+
+
 def test_a_calls_prompts_share_what_they_have_in_common():
     jobs = [Job(f"a{i}", Params(logit_bias={5: 1}, regex="a+")) for i in range(3)]
     requests = [prepared.request for prepared in model().intake.prepare(jobs, 99)]

@@ -2,14 +2,20 @@
 
 import hashlib
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
+
+import numpy as np
 
 from rorqual.kv_cache.event_log import EventLog
 from rorqual.kv_cache.radix_node import RadixNode
 from rorqual.kv_cache.window_pool import WindowLease, WindowPool
 from rorqual.protocol.plan import NULL_PAGE, Capacity
 from rorqual.protocol.request import Tokens
+
+_LEAST_BORROWED = 16  # tokens that are worth copying a page for
+_LENDERS = 16  # the newest pages after a prefix, which are searched for those
 
 
 @dataclass(slots=True)
@@ -20,6 +26,7 @@ class Lease:
     pages: list[int] = field(default_factory=list)
     windows: list[WindowLease] = field(default_factory=list)
     salt: str | None = None
+    lender: RadixNode | None = None  # held until its page has been copied to the first of its own
 
     def pages_in(self, space: int) -> tuple[int, list[int]]:
         """The index of its first page, and the pages. The windows are spaces 1 onwards."""
@@ -71,8 +78,8 @@ class PagePool:
     def match(self, tokens: Tokens, limit: int, salt: str | None) -> list[RadixNode]:
         """The cached pages that cover the most of `tokens[:limit]`, in every space."""
         nodes, node = [], self._root
-        for index in range(limit // self.page_size):
-            if (child := node.children.get(self._key(tokens, index, salt))) is None:
+        for key in self._keys(tokens, range(limit // self.page_size), salt):
+            if (child := node.children.get(key)) is None:
                 break
             nodes.append(node := child)
         while not all(window.serves(nodes) for window in self.windows):
@@ -85,15 +92,16 @@ class PagePool:
         """The place in the tree that the page after `nodes` will take once it is computed."""
         if not self._sharing or (len(nodes) + 1) * self.page_size >= len(tokens):
             return None
-        return nodes[-1] if nodes else self._root, self._key(tokens, len(nodes), salt)
+        [key] = self._keys(tokens, range(len(nodes), len(nodes) + 1), salt)
+        return nodes[-1] if nodes else self._root, key
 
     def extend_digests(
         self, digests: list[bytes], tokens: Tokens, pages: int, salt: str | None
     ) -> None:
         """Names the first `pages` pages for use outside the tree, each by its whole path."""
-        for index in range(len(digests), pages):
+        for key in self._keys(tokens, range(len(digests), pages), salt):
             parent = digests[-1] if digests else b""
-            digests.append(hashlib.sha256(parent + self._key(tokens, index, salt)).digest())
+            digests.append(hashlib.sha256(parent + key).digest())
 
     def cost(self, nodes: list[RadixNode], tokens: int) -> int:
         """How far `available` would fall for a lease of `tokens` that starts with `nodes`."""
@@ -113,6 +121,29 @@ class PagePool:
         lease.pages += [self._free.pop() if self._free else self._evict() for _ in range(missing)]
         return True
 
+    def borrow(self, lease: Lease, tokens: Tokens, limit: int) -> int:
+        """Finds a cached page that begins as a new lease's first own page will, and makes that the
+        lender. Returns how many of its entries serve, which keeps within `tokens[:limit]`."""
+        if self.windows or not lease.nodes:  # first pages may be another salt's
+            return 0
+        start, best = len(lease.nodes) * self.page_size, _LEAST_BORROWED - 1
+        ours = tokens[start : min(start + self.page_size, limit + self._lookahead)]
+        opening = ours[:_LEAST_BORROWED].tobytes()
+        for node in islice(reversed(lease.nodes[-1].children.values()), _LENDERS):
+            if node.key.startswith(opening):
+                agrees = np.frombuffer(node.key, np.int32, len(ours)) == ours
+                if (count := int(agrees.cumprod().sum()) - self._lookahead) > best:
+                    best, lease.lender = count, node
+        if not lease.lender:
+            return 0
+        self._hold(lease.lender)
+        return best
+
+    def release_lender(self, lease: Lease) -> None:
+        if lease.lender:
+            self._let_go([lease.lender])
+            lease.lender = None
+
     def publish(self, lease: Lease, tokens: Tokens, computed: int) -> list[int]:
         """Puts the full pages of `tokens[:computed]` in the tree.
 
@@ -120,9 +151,9 @@ class PagePool:
         """
         swapped = []
         full = min(computed, len(tokens) - 1) // self.page_size if self._sharing else 0
-        for index in range(len(lease.nodes), full):
+        new = range(len(lease.nodes), full)
+        for index, key in zip(new, self._keys(tokens, new, lease.salt)):
             parent = lease.nodes[-1] if lease.nodes else self._root
-            key = self._key(tokens, index, lease.salt)
             if node := parent.children.get(key):
                 self._free.append(lease.pages[index])
                 lease.pages[index] = node.page
@@ -141,10 +172,8 @@ class PagePool:
         for window, held in zip(self.windows, lease.windows):
             window.release(held)
         self._free += reversed(lease.pages[len(lease.nodes) :])
-        for node in reversed(lease.nodes):
-            node.holders -= 1
-            if not node.holders:
-                self._unheld[node] = None
+        self.release_lender(lease)
+        self._let_go(reversed(lease.nodes))
 
     def flush(self) -> None:
         while self._unheld:
@@ -155,7 +184,7 @@ class PagePool:
         owned, holders = list(self._free), Counter[RadixNode]()
         for lease in leases:
             owned += lease.pages[len(lease.nodes) :]
-            holders.update(lease.nodes)
+            holders.update(filter(None, [*lease.nodes, lease.lender]))
         nodes = list(self._root.children.values())
         for node in nodes:
             nodes += node.children.values()
@@ -166,14 +195,24 @@ class PagePool:
         for index, window in enumerate(self.windows):
             window.audit((lease.windows[index] for lease in leases), nodes)
 
-    def _key(self, tokens: Tokens, index: int, salt: str | None) -> bytes:
-        start = index * self.page_size
-        key = tokens[start : start + self.page_size + self._lookahead].tobytes()
-        return key if index else key + ascii(salt).encode()
+    def _keys(self, tokens: Tokens, pages: range, salt: str | None) -> Iterator[bytes]:
+        extra = self._lookahead
+        data = tokens[pages.start * self.page_size : pages.stop * self.page_size + extra].tobytes()
+        stride, size = (tokens.itemsize * n for n in (self.page_size, self.page_size + extra))
+        suffix = b"" if pages.start else ascii(salt).encode()
+        for start in range(0, len(pages) * stride, stride):
+            yield data[start : start + size] + suffix
+            suffix = b""
 
     def _hold(self, node: RadixNode) -> None:
         node.holders += 1
         self._unheld.pop(node, None)
+
+    def _let_go(self, nodes: Iterable[RadixNode]) -> None:
+        for node in nodes:
+            node.holders -= 1
+            if not node.holders:
+                self._unheld[node] = None
 
     def _evict(self) -> int:
         node, _ = self._unheld.popitem(last=False)

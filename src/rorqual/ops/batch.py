@@ -1,6 +1,6 @@
 """A step's tokens as the ops take them. Integers are int32 unless a comment says otherwise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -12,12 +12,24 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 NO_SLOT = -1  # a token that writes nothing to the cache
+NO_PLACE = -1  # a token that is in no bundle
 
 
 def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int32) -> Tensor:
     """Copies to the device without waiting for it."""
     host = torch.from_numpy(np.array(values, dtype=dtype, order="C"))
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
+
+
+def upload_together(vectors: Sequence[ArrayLike], device: torch.device) -> list[Tensor]:
+    """As int32, in one copy. Each is aligned as if it were alone, as kernels expect."""
+    arrays = [np.asarray(vector) for vector in vectors]
+    starts = [0, *accumulate(len(array) + -len(array) % 4 for array in arrays)]
+    joined = np.zeros(starts[-1], np.int32)
+    for array, start in zip(arrays, starts):
+        joined[start : start + len(array)] = array
+    uploaded = upload(joined, device)
+    return [uploaded[start : start + len(array)] for array, start in zip(arrays, starts)]
 
 
 class Activation(NamedTuple):
@@ -40,11 +52,20 @@ class Trees:
 
     rows: Tensor  # [trees]; padding has NULL_ROW and no context
     context: Tensor  # [trees]
-    masks: Tensor  # int64 [trees, tokens]; never 0
+    masks: Tensor  # int64 [trees, tokens]; never 0, unless there is no window
     window: int  # no mask has a bit at or past this
     # Set only where chunks are cut into trees, since a chunk's last tree may lack some nodes:
     firsts: Tensor | None = None  # [trees]: each one's first token
     places: Tensor | None = None  # [tokens]: each one's tree times the width, plus its node
+    bundles: "Bundles | None" = None  # an op may ignore this, and read every context whole
+
+
+class Bundles(NamedTuple):
+    """The same keys in two parts, so that trees which share a prefix read it together."""
+
+    prefixes: Trees  # one for each bundle, with all its trees' tokens as nodes, and no window
+    rests: Trees  # each tree past its prefix; `rows` index the page table as if it were one column
+    balance: Tensor  # float32 [2]: the rests' keys over the prefixes', and the bundles in use
 
 
 class Span(NamedTuple):
@@ -102,6 +123,8 @@ class ForwardBatch:
     # What one layer's attention leaves for the next one's, or one draft pass for the next.
     carry: dict[str, Any] = field(default_factory=dict)
     window_tables: tuple[Tensor, ...] = ()  # like `page_table`, for each windowed space
+    # Where a graph will read the next attention call's result. The op may take it, to write there.
+    room: list[Activation] = field(default_factory=list)
 
     def attend(self, attention: Attention, *by_token: Tensor) -> Activation:
         """Runs the part of a layer that depends on which requests the tokens belong to.

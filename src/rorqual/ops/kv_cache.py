@@ -27,6 +27,7 @@ class KvCache:
         windows: Sequence[Window] = (),
     ) -> None:
         """Each space has its pages after the null page, which padding reads."""
+        self._page_size = page_size
         counts = {None: pages} | {window.tokens: window.pages for window in windows}
         self.planes: dict[Plane, Tensor] = {}
         for plane, layers in spec.planes.items():
@@ -38,3 +39,9 @@ class KvCache:
         self.layers: list[LayerCache] = [
             {plane.name: next(unused[plane]) for plane in layer} for layer in spec.layers
         ]
+
+    def copy_page(self, source: int, target: int) -> None:
+        """In a cache with no windows."""
+        for plane, tensor in self.planes.items():
+            pages = tensor.unflatten(1, (-1, self._page_size // plane.stride))
+            pages[:, target] = pages[:, source]

@@ -28,6 +28,9 @@ NULL_PAGE = 0
 FAULT = -1  # the logits were not finite
 NO_TOKEN = -2  # nothing was emitted: the run was shorter, or a grammar was not ready
 
+_BLOCK_QUERIES = 64  # attention's kernels take this many at a time
+_LEAST_BUNDLE = 4  # trees; with more queries than the above, they still read at the same time
+
 
 class Window(msgspec.Struct, frozen=True):
     """A page space that keeps only each request's latest `tokens`."""
@@ -45,10 +48,16 @@ class Capacity(msgspec.Struct, frozen=True, kw_only=True):
     step_tokens: int  # prefill tokens in one step
     max_length: int  # of a request, prompt and output together
     windows: tuple[Window, ...] = ()
+    queries_per_key: int = 0  # a token's heads that read one cached head; 0 if none may bundle
 
     @property
     def tokens(self) -> int:
         return self.pages * self.page_size
+
+    def may_bundle(self, shape: TreeShape) -> bool:
+        """Whether a full bundle would take fewer blocks of queries than its trees do apart."""
+        queries = self.queries_per_key * shape.nodes
+        return query_blocks(_LEAST_BUNDLE * queries) < _LEAST_BUNDLE * query_blocks(queries)
 
 
 class Admission(msgspec.Struct, frozen=True, kw_only=True):
@@ -93,6 +102,23 @@ class Chunk(msgspec.Struct, frozen=True):
     tokens: list[int]
     next_token: int | None  # None ends the prefill: the next token is sampled
     score_from: int | None = None  # report the logprobs of known tokens from this position on
+
+
+class Bundle(NamedTuple):
+    """Adjacent trees whose rows begin with the same pages, which they read together."""
+
+    first: int  # in `GroupPlan.tree_rows`
+    trees: int  # at least two
+    pages: int  # 0 only in a warm-up
+
+
+def query_blocks(queries: int) -> int:
+    return -(-queries // _BLOCK_QUERIES)
+
+
+def bundle_size(queries: int) -> int:
+    """The most trees in a bundle, if each has this many queries for a cached head."""
+    return max(_LEAST_BUNDLE, _BLOCK_QUERIES // queries)
 
 
 class Copy(msgspec.Struct, frozen=True):
@@ -143,6 +169,8 @@ class GroupPlan(msgspec.Struct, frozen=True):
     chunks: list[Chunk]  # the shortest first
     window_writes: list[Ints] = []  # like `page_writes`, for each of Capacity.windows
     transfers: Transfers | None = None
+    bundles: list[Bundle] = []
+    page_copies: list[tuple[int, int]] = []  # from and to, after `transfers` and before the step
 
     @property
     def prefill_tokens(self) -> int:

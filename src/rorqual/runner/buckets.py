@@ -9,6 +9,7 @@ from rorqual.protocol.plan import Capacity, Plan
 
 _DECODES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512)
 _DECODE_STRIDE = 128
+_BUNDLED = (2, 4, 8, 16, 32, 64, 128)  # fewer, since each graph slows start-up
 # Padding reaches neither attention nor an expert, so these can be coarse.
 _TOKENS = (16, 32, 64, 96, 128, *range(192, 512, 64), *range(512, 2048, 128), 2048)
 _TOKEN_STRIDE = 256
@@ -26,6 +27,7 @@ class Bucket(NamedTuple):
 
     trees: int
     tokens: int = 0  # of a step with chunks
+    bundled: bool = False  # it has graphs of its own, so that other steps launch nothing more
 
 
 def uses_graphs(deployment: Deployment) -> bool:
@@ -47,10 +49,15 @@ class Buckets:
         rows = min(config.cuda_graph_max_bs or capacity.rows, capacity.rows)
         rows = min(rows, most // max(tree.nodes, tree.topk))
         self._decodes = _up_to(rows, _DECODES, _DECODE_STRIDE)
+        self._bundled = _up_to(rows, _BUNDLED, _DECODE_STRIDE) if capacity.queries_per_key else []
         share = -(-capacity.step_tokens // deployment.layout.attention_groups)
         tokens = rows * tree.nodes + min(config.cuda_graph_max_bs_prefill, share)
         self._tokens = _up_to(min(tokens + -tokens % _TOKENS[0], most), _TOKENS, _TOKEN_STRIDE)
-        self.all = [*map(Bucket, self._decodes), *(Bucket(0, size) for size in self._tokens)]
+        self.all = [
+            *(Bucket(size, bundled=True) for size in self._bundled if size > 1),
+            *map(Bucket, self._decodes),
+            *(Bucket(0, size) for size in self._tokens),
+        ]
 
     def of(self, plan: Plan) -> Bucket | None:
         """This follows from the plan alone, so every rank replays a graph, or none does."""
@@ -58,7 +65,9 @@ class Buckets:
         if trees > self._decodes[-1]:
             return None
         if not any(group.chunks for group in plan.groups):
-            return Bucket(_round_up(trees, self._decodes))
+            bundled = any(group.bundles for group in plan.groups)
+            sizes = self._bundled if bundled else self._decodes
+            return Bucket(_round_up(trees, sizes), bundled=bundled)
         tokens = [
             len(group.tree_rows) * plan.shape.nodes + group.prefill_tokens for group in plan.groups
         ]

@@ -62,7 +62,7 @@ class Graphs:
         most = max(bucket.trees for bucket in buckets.all) * widest.nodes
         size = (most, model.hidden_width)
         self._hidden = torch.empty(size, dtype=model.dtype, device=model.device)
-        self._decodes: dict[tuple[TreeShape, int], CapturedStep] = {}  # by shape and trees
+        self._decodes: dict[tuple[TreeShape, Bucket], CapturedStep] = {}
         self._piecewise: dict[int, PiecewiseGraph] = {}  # by tokens
 
     def capture(self, inputs: StepInputs, bucket: Bucket) -> None:
@@ -76,10 +76,10 @@ class Graphs:
             self._piecewise[bucket.tokens] = graph
         else:
             step = CapturedStep(model, state, inputs, self._hidden, recorder)
-            self._decodes[inputs.shape, bucket.trees] = step
+            self._decodes[inputs.shape, bucket] = step
 
     def get(self, inputs: StepInputs, bucket: Bucket) -> Step | None:
-        decode = self._decodes.get((inputs.shape, bucket.trees))
+        decode = self._decodes.get((inputs.shape, bucket._replace(tokens=0)))
         if not bucket.tokens:
             return decode
         if graph := self._piecewise.get(bucket.tokens):

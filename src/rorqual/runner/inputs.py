@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rorqual.config.tree_shape import TreeShape
-from rorqual.ops.batch import Chunks, Span, upload
-from rorqual.protocol.plan import NO_TOKEN, NULL_ROW, Capacity, Chunk, Plan
+from rorqual.ops.batch import Chunks, Span, upload_together
+from rorqual.ops.bundles import PackedBundles, pack_bundles
+from rorqual.protocol.plan import NO_TOKEN, NULL_ROW, Capacity, Chunk, Plan, bundle_size
 from rorqual.runner.buckets import Bucket
 from rorqual.runner.transfer import Input
 
@@ -48,6 +49,7 @@ class StepInputs(NamedTuple):
     prefill: ChunkInputs | None
     target: TokenCounts
     drafts: DraftInputs | None
+    bundles: PackedBundles | None
 
     @property
     def is_plain(self) -> bool:
@@ -60,9 +62,10 @@ class InputBuffers:
     def __init__(
         self, capacity: Capacity, widest: TreeShape, group: int, groups: int, device: torch.device
     ) -> None:
-        self._group = group
+        self._capacity, self._group = capacity, group
         self._device = device
         self._rows = Input(capacity.rows, torch.int32, device)
+        self._bundles = Input(capacity.rows * (widest.nodes + 4), torch.int32, device)
         most = capacity.rows * max(widest.nodes, widest.topk) + capacity.step_tokens
         padded = groups * (most + 16)  # the largest bucket is rounded up
         self._target, self._root, self._frontier = (
@@ -83,7 +86,8 @@ class InputBuffers:
         if bucket and bucket.tokens:
             tokens[:] = bucket.tokens
 
-        padded_rows = np.full(max(drafted[self._group], verified[self._group]), NULL_ROW, np.int32)
+        own_trees = verified[self._group]
+        padded_rows = np.full(max(drafted[self._group], own_trees), NULL_ROW, np.int32)
         padded_rows[: len(ours.tree_rows)] = ours.tree_rows
         rows = self._rows.put(padded_rows)
         drafts = None
@@ -92,12 +96,18 @@ class InputBuffers:
             if shape.steps > 1:
                 frontier = _counts(self._frontier, trees * shape.topk, drafted * shape.topk)
             drafts = DraftInputs(rows, _counts(self._root, trees, drafted), frontier)
+        bundles = None
+        if ours.bundles or (bucket and bucket.bundled):
+            size = bundle_size(self._capacity.queries_per_key * shape.nodes)
+            packed = pack_bundles(ours.bundles, size, padded_rows[:own_trees], shape.nodes)
+            bundles = PackedBundles(self._bundles.put(packed), size)
         return StepInputs(
             shape=shape,
-            rows=rows[: verified[self._group]] if verified[self._group] else None,
+            rows=rows[:own_trees] if own_trees else None,
             prefill=self._stage_chunks(ours.chunks) if ours.chunks else None,
             target=_counts(self._target, trees * shape.nodes + prefill, tokens),
             drafts=drafts,
+            bundles=bundles,
         )
 
     def _stage_chunks(self, chunks: list[Chunk]) -> ChunkInputs:
@@ -113,7 +123,7 @@ class InputBuffers:
         sampling_rows = [chunk.row if chunk.next_token is None else NULL_ROW for chunk in chunks]
         vectors = (*by_token, np.array(ends) - 1, sampling_rows)
         spans = tuple(Span(chunk.row, chunk.start, len(chunk.tokens)) for chunk in chunks)
-        return ChunkInputs(Chunks(spans, self._device), *(upload(v, self._device) for v in vectors))
+        return ChunkInputs(Chunks(spans, self._device), *upload_together(vectors, self._device))
 
 
 def _counts(live: Input, real: Counts, padded: Counts) -> TokenCounts:

@@ -64,7 +64,11 @@ class PiecewiseGraph:
         self._tokens[:count] = tokens
         for graph, attention, inputs, output in self._pieces:
             graph.replay()
-            _fill(output, attention(batch, *(x[:count] for x in inputs)))
+            batch.room.append(output._replace(values=output.values[:count]))
+            result = attention(batch, *(x[:count] for x in inputs))
+            if batch.room:  # it wrote elsewhere
+                batch.room.clear()
+                _fill(output, result)
         self._last.replay()
         return self._hidden[:count]
 

@@ -123,10 +123,12 @@ class Runner:
         earlier, self._launched = self._launched, None
         if plan:
             self._update_rows(ours := plan.groups[self._group])
-            if ours.released or ours.transfers:
+            if ours.released or ours.transfers or ours.page_copies:
                 self._deferred.write()  # before their pages are copied, or change hands
             if self.host_cache and ours.transfers:
                 self.host_cache.start(ours.transfers)
+            for source, target in ours.page_copies:
+                self.state.cache.copy_page(source, target)
         if plan is None or not plan.has_step:
             return earlier.read(self._constraints) if earlier else None
         # Timed from the end of the step before, so that any wait for the host counts as its cost.

@@ -60,6 +60,8 @@ class Step:
                 self.tree = self._ops.prune(table, rows, None, PLAIN)
             context, positions, slots = self._ops.place(table, rows, self.tree.depths, 0)
             trees = Trees(rows, context, self.tree.masks, inputs.shape.nodes)
+            if inputs.bundles:
+                trees = inputs.bundles.of(trees, table.page_table, table.page_size)
             parts.append((self.tree.tokens.flatten(), positions, slots))
         if prefill := inputs.prefill:
             chunks = prefill.chunks

@@ -20,6 +20,7 @@ from rorqual.protocol.plan import (
 from rorqual.scheduler.growth import Forecast, ReplyLengths
 from rorqual.scheduler.host_tier import HostTier
 from rorqual.scheduler.sequence import Sequence
+from rorqual.scheduler.shared_prefixes import SharedPrefixes
 from rorqual.scheduler.step_cost import Load
 
 _NOBODY = np.iinfo(np.int64).max  # the hold of a free row
@@ -37,6 +38,7 @@ class Rows:
         self.holders: dict[int, Sequence] = {}
         self.free = list(range(capacity.rows, NULL_ROW, -1))
         self._headroom = headroom
+        self._prefixes = SharedPrefixes(capacity)
 
         # By row, so that a step's decodes are planned and committed as arrays.
         self.decoding = np.zeros(capacity.rows + 1, bool)
@@ -109,6 +111,7 @@ class Rows:
         row = sequence.row = self.free.pop()
         self.holders[row] = sequence
         sequence.lease = self.pool.lease(prefix, request.cache_salt)
+        self._prefixes.note(row, sequence.lease)
         sequence.computed = len(prefix) * self.pool.page_size
         sequence.reused = sequence.planned = sequence.computed + len(slots) * self.pool.page_size
         self.known[row], self._limit[row] = len(sequence.tokens), sequence.limit
@@ -123,6 +126,8 @@ class Rows:
         assert fits, "admitted without checking its cost"
         if self.host and slots:
             self.host.load(sequence, slots)
+        else:
+            sequence.planned += self.pool.borrow(sequence.lease, sequence.tokens, sequence.reusable)
         self._admitted[row] = Admission.of(row, request)
         for urgency, forecast in self._forecasts.items():
             if sequence.hold >= urgency:
@@ -167,6 +172,7 @@ class Rows:
         if swapped := self.pool.publish(sequence.lease, sequence.tokens, sequence.cached):
             changed = self._changed[0]
             changed[sequence.row] = min(swapped[0], changed.get(sequence.row, swapped[0]))
+        self._prefixes.note(sequence.row, sequence.lease)
         self._move_windows(sequence, sequence.planned)
         if self.host and sequence.prefilled:
             self.host.save(sequence)
@@ -177,7 +183,7 @@ class Rows:
         return np.flatnonzero(due).astype(np.int32)
 
     def decode_load(self, rows: Ints) -> Load:
-        return Load(len(rows), int(self.known[rows].sum()))
+        return Load(len(rows), int(self.known[rows].sum()), self._prefixes.common_tokens(rows))
 
     def full_load(self) -> Load:
         """That of a step in which every holder decodes."""
@@ -193,11 +199,12 @@ class Rows:
         short = rows[self.known[rows] + self._headroom > self._room[rows]]
         return [self.holders[row] for row in short.tolist()]
 
-    def plan(self, tree_rows: Ints, chunks: list[Chunk]) -> GroupPlan:
+    def plan(self, tree_rows: Ints, nodes: int, chunks: list[Chunk]) -> GroupPlan:
         """Adds what has changed since the last plan, and counts the step as in flight."""
         for chunk in chunks:
             self._move_windows(self.holders[chunk.row], chunk.start + len(chunk.tokens))
         page_writes, *window_writes = map(self._take_writes, range(len(self._changed)))
+        tree_rows, bundles = self._prefixes.bundle(tree_rows, nodes)
         plan = GroupPlan(
             admitted=list(self._admitted.values()),
             released=self._released,
@@ -206,6 +213,8 @@ class Rows:
             chunks=chunks,
             window_writes=window_writes,
             transfers=self.host.take_transfers() if self.host else None,
+            bundles=bundles,
+            page_copies=self._take_copies(),
         )
         self._admitted, self._released, self._forecasts = {}, [], {}
         ending = [chunk.row for chunk in chunks if chunk.next_token is None]
@@ -228,6 +237,14 @@ class Rows:
             changed.setdefault(sequence.row, lease.first + len(lease.pages))
             window.slide(lease, sequence.cached // self.pool.page_size)
             window.grow(lease, self.pool.pages_for(reach + self._headroom))
+
+    def _take_copies(self) -> list[tuple[int, int]]:
+        copies = []
+        for lease in (self.holders[row].lease for row in self._admitted):
+            if lease.lender:
+                copies.append((lease.lender.page, lease.pages[len(lease.nodes)]))
+                self.pool.release_lender(lease)
+        return copies
 
     def _take_writes(self, space: int) -> Ints:
         changed, self._changed[space] = self._changed[space], {}

@@ -159,9 +159,8 @@ class Scheduler:
                 return None
             shape = PLAIN
 
-        plan = Plan(
-            shape, [g.rows.plan(rows, ours) for g, rows, ours in zip(self.groups, due, chunks)]
-        )
+        parts = zip(self.groups, due, chunks)
+        plan = Plan(shape, [g.rows.plan(rows, shape.nodes, ours) for g, rows, ours in parts])
         for part in plan.groups:
             for admission in part.admitted:
                 self.prefetcher.forget(admission.request_id)

@@ -26,6 +26,7 @@ class Load(NamedTuple):
 
     trees: int = 0
     context: int = 0  # cached tokens that the trees read
+    common: int = 0  # of those, the ones that another tree reads too
     chunks: int = 0
     tokens: int = 0  # in the chunks
     keys: float = 0  # cached tokens that the chunks read
@@ -36,6 +37,7 @@ class Load(NamedTuple):
         return Load(
             self.trees,
             self.context,
+            self.common,
             self.chunks + 1,
             self.tokens + size,
             self.keys + start * min(size / _QUERY_TILE, 1),
@@ -138,7 +140,8 @@ class StepCost:
         layers, heads = self._layers, self._heads
         return (
             5e-9 * layers * heads * (load.trees * shape.nodes + load.tokens),  # projections
-            0.37e-9 * (layers + shape.steps) * load.context,
+            0.37e-9 * (layers + shape.steps) * (load.context - load.common),
+            0.1e-9 * (layers + shape.steps) * load.common,  # in a bundle, or the L2 cache
             1.2e-12 * layers * heads * load.context * shape.nodes,
             0.5e-6 * layers * load.chunks,
             450e-12 * layers * heads * load.keys,

@@ -22,6 +22,7 @@ from rorqual.ops.batch import ForwardBatch
 from rorqual.ops.checks.inputs import Inputs
 from rorqual.ops.runtime.launch import platform
 from rorqual.ops.sampling import kernel as sampling
+from rorqual.protocol.plan import Bundle, bundle_size
 
 RANK, ROTARY, DIM = 512, 64, 128
 V3 = ModelConfig(
@@ -41,6 +42,12 @@ DECODES = [
 ]
 # The same, each timed with both kinds of cache.
 LONG_DECODES = [(16, 1, 65536, 1), (16, 16, 16384, 1), (16, 16, 16384, 4), (128, 16, 16384, 1)]
+# Each is trees, their context, their tokens, and how much of the context they all share.
+SHARED_DECODES = [
+    *((16, 28672, nodes, 12288) for nodes in (1, 2)),
+    (64, 9216, 1, 8192),
+    (8, 66560, 1, 65536),
+]
 # Each is heads, chunks, their prefix, and their length.
 PREFILLS = [
     (16, 1, 0, 8192),
@@ -57,6 +64,7 @@ SAMPLINGS = {"greedy": (0.0, 1.0), "temperature 0.6": (0.6, 1.0), "top-p 0.95": 
 def cases() -> Iterator[Case]:
     yield from (_decode(*shape) for shape in DECODES)
     yield from (_decode(*shape, fp8) for shape in LONG_DECODES for fp8 in (False, True))
+    yield from (_shared_decode(*shape) for shape in SHARED_DECODES)
     yield from (_prefill(*shape) for shape in PREFILLS)
     yield from (_sample(mode, rows) for mode in SAMPLINGS for rows in (1, 128))
 
@@ -97,6 +105,26 @@ def _decode(heads: int, trees: int, context: int, nodes: int, fp8_cache: bool = 
     flops = 2 * heads * nodes * (keys * (2 * RANK + ROTARY) + trees * 2 * DIM * RANK)
     name = f"mla decode, {heads} heads, {trees}x{context}, {nodes} tokens"
     return Case(name + ", FP8 cache" * fp8_cache, size, flops, False, prepare)
+
+
+def _shared_decode(trees: int, context: int, nodes: int, shared: int) -> Case:
+    heads, page = 16, 64
+    size = (trees * (context - shared) + shared) * 2 * (RANK + ROTARY)
+
+    def prepare() -> dict[str, Call]:
+        inputs, each = _inputs(heads), bundle_size(heads * nodes)
+        bundles = [Bundle(first, each, shared // page) for first in range(0, trees, each)]
+        batch, first = inputs.batch([context] * trees, nodes, page_size=page, bundles=bundles)
+        prefixes = batch.page_table[1:, : shared // page]
+        prefixes[1:] = prefixes[0]
+        caches = [inputs.cache(len(first)) for _ in range(copies_for(size))]
+        assert batch.trees
+        apart = replace(batch, trees=replace(batch.trees, bundles=None))
+        return {OURS: _ours(inputs, batch, caches), "unbundled": _ours(inputs, apart, caches)}
+
+    flops = 2 * heads * nodes * trees * (context * (2 * RANK + ROTARY) + 2 * DIM * RANK)
+    name = f"mla decode, {heads} heads, {trees}x{context} sharing {shared}, {nodes} tokens"
+    return Case(name, size, flops, False, prepare)
 
 
 def _flashinfer(

@@ -77,13 +77,14 @@ class Prompts:
 
 def given_ids(ids: list[int], vocab_size: int) -> Tokens:
     """An agent sends its whole history at each turn, and Python's `min` and `max` are slow."""
+    unsigned = array("I")  # several times quicker to fill than a signed one
     try:
-        tokens = array("i", ids)
+        unsigned.fromlist(ids)
     except OverflowError:
         raise _unknown_ids(vocab_size, "prompt") from None
-    if tokens and np.frombuffer(tokens, np.uint32).max() >= vocab_size:  # or negative
+    if unsigned and np.frombuffer(unsigned, np.uint32).max() >= vocab_size:
         raise _unknown_ids(vocab_size, "prompt")
-    return tokens
+    return array("i", unsigned.tobytes())
 
 
 def check_ids(ids: Collection[int], vocab_size: int, param: str) -> None:

@@ -12,6 +12,8 @@ from rorqual.ops.attention.paging import slots_of
 from rorqual.ops.attention.split_kv import (
     LOG2_E,
     LOWEST,
+    PER_MERGE,
+    Attended,
     KvSplits,
     count_programs,
     first_split,
@@ -24,7 +26,8 @@ from rorqual.ops.attention.split_kv import (
     tile_keys,
     visible_keys,
 )
-from rorqual.ops.batch import ForwardBatch, Trees
+from rorqual.ops.batch import Bundles, ForwardBatch, Trees
+from rorqual.ops.bundles import past_prefixes
 from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs
 from rorqual.ops.runtime.shapes import padded
 
@@ -65,11 +68,17 @@ def attend_trees(
     return splits
 
 
-def merge_splits(splits: KvSplits, out: Tensor, places: Tensor | None = None) -> None:
-    _, width, heads, dim = splits.outputs.shape
-    launch(
-        _merge, (len(out), heads), *splits, places, out, width, HEADS=heads, DIM=dim, num_warps=2
-    )
+def attend_bundles(
+    q: Tensor, heads: Heads, cache: Tensor, batch: ForwardBatch, bundles: Bundles
+) -> tuple[KvSplits, KvSplits]:
+    """The splits of the rests, and those of the prefixes."""
+    rests = attend_trees(q, heads, cache, past_prefixes(batch, bundles), bundles.rests)
+    return rests, attend_trees(q, heads, cache, batch, bundles.prefixes)
+
+
+def merge_splits(attended: Attended, out: Tensor) -> None:
+    heads, dim = attended.outputs.shape[2:]
+    launch(_merge, (len(out), heads), *attended, out, HEADS=heads, DIM=dim, num_warps=2)
 
 
 def _tiles(rows: int, heads: Heads, element_size: int, cache: Tensor) -> tuple[int, int, int, int]:
@@ -166,16 +175,16 @@ def accumulate(score, visible, value, top, mass, total):
     return new_top, mass * decay + tl.sum(weight, 1), total
 
 
-@triton.jit(do_not_specialize=["places", "width"])
+@triton.jit(do_not_specialize=PER_MERGE)
 def _merge(
-    outputs, log_masses, spans, places, out, width,
-    HEADS: tl.constexpr, DIM: tl.constexpr, PDL: tl.constexpr,
+    outputs, log_masses, spans, places, width,
+    shared_outputs, shared_masses, shared_spans, shared_places, shared_width,
+    out, HEADS: tl.constexpr, DIM: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(PDL)
     token, head, channel = tl.program_id(0), tl.program_id(1), tl.arange(0, padded(DIM))
-    x, log_mass = merge_lanes(
-        outputs, log_masses, spans, places, token, token + 1, width, head, channel,
-        HEADS, DIM, 1, 4, 4,
-    )  # fmt: skip
+    own = (outputs, log_masses, spans, places, width)
+    shared = (shared_outputs, shared_masses, shared_spans, shared_places, shared_width)
+    x, log_mass = merge_lanes(own, shared, token, token + 1, head, channel, HEADS, DIM, 1, 4, 4)
     entry = out + (token * HEADS + head) * DIM + channel[None, :]
     tl.store(entry, merge_tokens(x, log_mass, 1), channel[None, :] < DIM)

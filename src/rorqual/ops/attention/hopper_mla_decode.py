@@ -8,6 +8,8 @@ An FP8 cache passes through the copying warps' registers, where they widen it. W
 are two such groups, which take turns, so that one's loads are under way while the other works.
 """
 
+from typing import NamedTuple
+
 import triton.language as tl
 from torch import Tensor
 from triton import cdiv, next_power_of_2
@@ -38,7 +40,8 @@ from rorqual.ops.attention.split_kv import (
     tile_keys,
     visible_keys,
 )
-from rorqual.ops.batch import ForwardBatch, Trees
+from rorqual.ops.batch import Bundles, ForwardBatch, Trees
+from rorqual.ops.bundles import past_prefixes
 from rorqual.ops.runtime.async_copies import copy_gathered
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
 
@@ -46,51 +49,107 @@ TILE, RANK, ROTARY = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
 SLOT = RANK + ROTARY
 PACKED_SLOT = gl.constexpr(CacheFormat(fp8=True).latent(RANK.value, ROTARY.value).width)
 QUERIES = gl.constexpr(2)  # their barriers come after those of the keys' two stages
+_ALONE, _PREFIXES, _RESTS = map(gl.constexpr, range(3))  # a launch's ROLE
+# The time of a rest's block over a key, where a prefix's is 1: with a plain cache, and with FP8.
+_NARROW_COSTS, _WIDE_COSTS = (0.85, 0.55), (0.85, 0.85)
+
+
+class _Sharing(NamedTuple):
+    """What two launches side by side divide the processors by."""
+
+    balance: Tensor | None = None  # see `Bundles`
+    rest_cost: float = 0.0  # of a key, where a prefix's is 1
+    prefix_blocks: int = 0
 
 
 def attend_trees(
     q: Tensor, heads: Heads, cache: Tensor, batch: ForwardBatch, trees: Trees
 ) -> KvSplits:
     """`q` is contiguous."""
+    return _launch(q, heads, cache, batch, trees, _Sharing(), _ALONE)
+
+
+def attend_bundles(
+    q: Tensor, heads: Heads, cache: Tensor, batch: ForwardBatch, bundles: Bundles
+) -> tuple[KvSplits, KvSplits]:
+    """The splits of the rests, and those of the prefixes.
+
+    Memory bounds the first and arithmetic the second, so they run at once on different processors.
+    """
+    (prefixes, rests, balance), past = bundles, past_prefixes(batch, bundles)
+    blocks, rest_blocks, rest_rows = (
+        _blocks(heads, batch, prefixes)[0],
+        *_blocks(heads, past, rests),
+    )
+    costs = _NARROW_COSTS if rest_rows == 16 else _WIDE_COSTS
+    sharing = _Sharing(balance, costs[cache.element_size() == 1] * rest_blocks / blocks, blocks)
+    shared = _launch(q, heads, cache, batch, prefixes, sharing, _PREFIXES)
+    return _launch(q, heads, cache, past, rests, sharing, _RESTS), shared
+
+
+def _blocks(heads: Heads, batch: ForwardBatch, trees: Trees) -> tuple[int, int]:
+    """How many blocks a tree's queries take, and the rows in each."""
     count, width = trees.masks.shape
     rows = width * heads.queries
     # With few trees, small blocks reach more processors.
     few = trees is batch.trees and next_power_of_2(count) * rows <= 64
     fixed = platform().invariant  # the two blocks sum differently
     block = 16 if (few or rows <= 16) and not fixed else 64
+    return cdiv(rows, block), block
+
+
+def _launch(
+    q: Tensor,
+    heads: Heads,
+    cache: Tensor,
+    batch: ForwardBatch,
+    trees: Trees,
+    sharing: _Sharing,
+    role: gl.constexpr,
+) -> KvSplits:
+    (count, width), (blocks, rows) = trees.masks.shape, _blocks(heads, batch, trees)
     # A lone token leaves the next kernel a processor for each head, to load its weights meanwhile.
-    processors = platform().processors - (rows if count == width == 1 and rows <= 16 else 0)
-    programs = count_programs(trees, max(1, processors // cdiv(rows, block)))
+    spared = heads.queries if count == width == 1 and heads.queries <= 16 else 0
+    programs = count_programs(trees, max(1, (platform().processors - spared) // blocks))
     splits = KvSplits.empty(trees, programs, heads.queries, heads.dim, q)
     launch(
-        _attend_hopper, (cdiv(rows, block), programs),
+        _attend_hopper, (blocks, programs),
         q, cache, batch.page_table, batch.page_table.stride(0),
         trees.rows, trees.context, trees.masks, trees.firsts, count, width, trees.window,
-        q.shape[0], *splits,
+        q.shape[0], *splits, *sharing,
         heads.softmax_scale * LOG2_E,
-        HEADS=heads.queries, PAGE=batch.page_size, ROWS=block, FIXED=fixed,
-        num_warps=4, maxnreg=168,
+        HEADS=heads.queries, PAGE=batch.page_size, ROWS=rows, FIXED=platform().invariant,
+        ROLE=role.value, num_warps=4, maxnreg=168,
     )  # fmt: skip
     return splits
 
 
-@gluon.jit(do_not_specialize=PER_STEP)
+@gluon.jit(do_not_specialize=[*PER_STEP, "prefix_blocks"])
 def _attend_hopper(
     q, cache, page_table, table_stride, rows, contexts, masks, firsts, trees, width, window,
-    tokens, outputs, log_masses, spans, scale,
+    tokens, outputs, log_masses, spans, balance, rest_cost, prefix_blocks, scale,
     HEADS: gl.constexpr, PAGE: gl.constexpr, ROWS: gl.constexpr, FIXED: gl.constexpr,
-    PDL: gl.constexpr,
+    ROLE: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
-    start_next(PDL)
+    """The prefixes' launch lets the rests' start only once their inputs are ready. So that one need
+    not wait for the first until it ends."""
+    FOLLOWS: gl.constexpr = ROLE == _RESTS
+    if ROLE != _PREFIXES:
+        start_next(PDL)
     each = gl.arange(0, 128, gl.BlockedLayout([4], [32], [4], [0]))
     if FIXED:  # its context may hold this step's tokens, and its trees may be new
         wait_for_inputs(PDL)
-    tree, start, run = first_split(contexts, trees, window, each, TILE, FIXED)
+    programs = gl.num_programs(1)
+    if ROLE != _ALONE:
+        programs = _share_of_programs(balance, rest_cost, prefix_blocks, ROLE)
+    tree, start, run = first_split(contexts, trees, window, each, TILE, FIXED, programs)
     if tree >= trees:
+        if gl.program_id(1) == 0:  # none has work, but the next kernel counts on this one's wait
+            wait_for_inputs(PDL)
         return
     if FIXED:
         context, seen = gl.load(contexts + tree), _seen(masks, tree, width)
-        if split_bounds(context, seen, TILE, start, run, TILE, FIXED)[1] == 0:
+        if split_bounds(context, seen, window, start, run, TILE, FIXED)[1] == 0:
             return
     SHARED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     dtype: gl.constexpr = q.dtype.element_ty
@@ -106,14 +165,14 @@ def _attend_hopper(
         mbarrier.init(loaded.index(buffer), 1 if PACKED and buffer != QUERIES else 128)
         mbarrier.init(freed.index(buffer), 1 if ROWS == 16 else 2)
     buffers = (latents, rotaries, plain, rotated, loaded, freed)
-    work = (tree, start, run, trees, width, contexts, masks)
+    work = (tree, start, run, trees, width, window, contexts, masks)
     sources = (q, firsts, tokens, cache, page_table, table_stride, rows, spans)
     if ROWS == 16 and PACKED:
         gl.warp_specialize(
             [
                 (_compute_narrow, (buffers, weights, work, outputs, log_masses, scale, HEADS)),
-                (_load, (buffers, work, sources, 0, 2, HEADS, PAGE, FIXED, PDL)),
-                (_load, (buffers, work, sources, 1, 2, HEADS, PAGE, FIXED, PDL)),
+                (_load, (buffers, work, sources, 0, 2, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
+                (_load, (buffers, work, sources, 1, 2, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
             ],
             [4, 4],
             [160, 160],
@@ -122,7 +181,7 @@ def _attend_hopper(
         gl.warp_specialize(
             [
                 (_compute_narrow, (buffers, weights, work, outputs, log_masses, scale, HEADS)),
-                (_load, (buffers, work, sources, 0, 1, HEADS, PAGE, FIXED, PDL)),
+                (_load, (buffers, work, sources, 0, 1, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
             ],
             [4],
             [64],
@@ -138,7 +197,7 @@ def _attend_hopper(
             [
                 (_compute_wide, (buffers, softmax, work, results, scale, HEADS, 0, FIXED)),
                 (_compute_wide, (buffers, softmax, work, results, scale, HEADS, 1, FIXED)),
-                (_load, (buffers, work, sources, 0, 1, HEADS, PAGE, FIXED, PDL)),
+                (_load, (buffers, work, sources, 0, 1, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
             ],
             [4, 4],
             [160, 120] if PACKED else [192, 64],
@@ -146,13 +205,28 @@ def _attend_hopper(
 
 
 @gluon.jit
+def _share_of_programs(balance, rest_cost, prefix_blocks, ROLE: gl.constexpr):
+    """For each block of queries. The others leave at once, to make room for the other launch."""
+    blocks, bundles = gl.num_programs(0), gl.load(balance + 1).to(gl.int32)
+    processors = blocks * gl.num_programs(1)
+    ours = (processors / (1 + gl.load(balance) * rest_cost) / prefix_blocks).to(gl.int32) + 1
+    # With as many programs each, the bundles of one prefix read it together, from the L2 cache.
+    if (bundles > 0) & (3 * bundles <= ours) & (2 * ours * prefix_blocks <= processors):
+        ours = (ours + bundles // 2) // bundles * bundles
+    if ROLE == _RESTS:
+        ours = (processors - ours * prefix_blocks) // blocks
+    return gl.minimum(gl.maximum(ours, 1), gl.num_programs(1))
+
+
+@gluon.jit
 def _load(
     buffers, work, sources, TURN: gl.constexpr, TURNS: gl.constexpr,
-    HEADS: gl.constexpr, PAGE: gl.constexpr, FIXED: gl.constexpr, PDL: gl.constexpr,
+    HEADS: gl.constexpr, PAGE: gl.constexpr, FIXED: gl.constexpr, FOLLOWS: gl.constexpr,
+    PDL: gl.constexpr,
 ):  # fmt: skip
     """Only the window and the queries can still be in the making, so the rest is read early."""
     latents, rotaries, plain, rotated, loaded, freed = buffers
-    tree, start, run, trees, width, contexts, masks = work
+    tree, start, run, trees, width, window, contexts, masks = work
     q, firsts, tokens, cache, page_table, table_stride, rows, spans = sources
     COPY: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
     row = gl.program_id(0) * plain.shape[0] + gl.arange(0, plain.shape[0], COPY)[:, None]
@@ -162,7 +236,7 @@ def _load(
         context = gl.load(contexts + tree)
         pages = page_table + gl.load(rows + tree).to(gl.int64) * table_stride
         seen = _seen(masks, tree, width)
-        first, last, tiles = split_bounds(context, seen, TILE, start, run, TILE, FIXED)
+        first, last, tiles = split_bounds(context, seen, window, start, run, TILE, FIXED)
         index, wanted = tile_keys(first, lanes, context, seen, TILE, FIXED)
         page = gl.load(pages + index // PAGE, wanted, 0)
         for tile in range(first, last):
@@ -172,7 +246,7 @@ def _load(
             ahead, needed = tile_keys(tile + 1, lanes, context, seen, TILE, FIXED)
             page = gl.load(pages + ahead // PAGE, needed, 0)
             if tile == tiles - 1:
-                wait_for_inputs(PDL)
+                wait_for_inputs(PDL and not FOLLOWS)
             latent, rotary = latents.index(stage), rotaries.index(stage)
             if cache.dtype.element_ty != gl.uint8:
                 mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
@@ -189,11 +263,12 @@ def _load(
                 query = first_token_of(firsts, tree, width) * HEADS + row
                 exists = (row < width * HEADS) & (query < tokens * HEADS)
                 mbarrier.wait(freed.index(QUERIES), (split & 1) ^ 1)
-                wait_for_inputs(PDL)
+                wait_for_inputs(PDL and not FOLLOWS)
                 _copy(plain, rotated, q + query * SLOT, exists, loaded.index(QUERIES))
         if TURN == 0:
             record_span(spans, tree, context, seen, start, tiles, run, TILE, FIXED)
         tree, start, split = tree + 1, start + tiles, split + 1
+    wait_for_inputs(PDL and FOLLOWS)
 
 
 @gluon.jit
@@ -283,7 +358,7 @@ def _seen(masks, tree, width):
 @gluon.jit
 def _compute_narrow(buffers, weights, work, outputs, log_masses, scale, HEADS: gl.constexpr):
     latents, rotaries, plain, rotated, loaded, freed = buffers
-    tree, start, run, trees, width, contexts, masks = work
+    tree, start, run, trees, width, window, contexts, masks = work
     ROWS: gl.constexpr = plain.shape[0]
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
     row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, MMA))
@@ -292,7 +367,7 @@ def _compute_narrow(buffers, weights, work, outputs, log_masses, scale, HEADS: g
     while (tree < trees) & (start < begin + run):
         context = gl.load(contexts + tree)
         mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)
-        first, last, tiles = split_bounds(context, 0, TILE, start, run, TILE, False)
+        first, last, tiles = split_bounds(context, 0, window, start, run, TILE, False)
         top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
         masses = gl.zeros([TILE, ROWS], gl.float32, MMA)
         total = gl.zeros([RANK, ROWS], gl.float32, MMA)
@@ -336,7 +411,7 @@ def _compute_wide(
     outputs, log_masses = results
     latents, rotaries, plain, rotated, loaded, freed = buffers
     weights, decays, scored = softmax
-    tree, start, run, trees, width, contexts, masks = work
+    tree, start, run, trees, width, window, contexts, masks = work
     ROWS: gl.constexpr = plain.shape[0]
     HALF: gl.constexpr = RANK // 2
     SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE, 16])
@@ -347,7 +422,7 @@ def _compute_wide(
     while (tree < trees) & (start < begin + run):
         context = gl.load(contexts + tree)
         seen = _seen(masks, tree, width) if FIXED else 0
-        first, last, tiles = split_bounds(context, seen, TILE, start, run, TILE, FIXED)
+        first, last, tiles = split_bounds(context, seen, window, start, run, TILE, FIXED)
         total = gl.zeros([ROWS, HALF], gl.float32, TOTAL)
         if GROUP == 0:
             mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)

@@ -5,7 +5,6 @@ A program takes DIM of a head's outputs.
 """
 
 import triton.language as tl
-from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from rorqual.ops.attention.mla_absorb import destination, load_up, store_head
-from rorqual.ops.attention.split_kv import LOWEST, KvSplits, place_of
+from rorqual.ops.attention.split_kv import LOWEST, PER_MERGE, Attended, find_splits
 from rorqual.ops.batch import Activation
 from rorqual.ops.runtime.async_copies import copy_gathered
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
@@ -26,13 +25,12 @@ RANK, DIM, LANES = gl.constexpr(512), gl.constexpr(128), gl.constexpr(32)
 
 
 def project_values(
-    splits: KvSplits,
+    attended: Attended,
     layer: LatentAttention,
     out: Activation,
     feeds: Linear,
     part: slice,
     bound: int,
-    places: Tensor | None = None,
 ) -> None:
     tokens, up = part.stop - part.start, layer.kv_up
     parts = layer.heads * layer.value_dim // DIM.value
@@ -40,17 +38,17 @@ def project_values(
     block = min(LANES.value, next_power_of_2(cdiv(bound, programs)))
     launch(
         _project_hopper, (parts, min(programs, cdiv(tokens, block))),
-        *splits, places, tokens, splits.outputs.shape[1], up.weight, up.scale, *destination(out),
-        part.start,
+        *attended, tokens, up.weight, up.scale, *destination(out), part.start,
         HEADS=layer.heads, NOPE=layer.nope_dim, VALUE=layer.value_dim, BLOCK_ROWS=up.block_rows,
         POWER_OF_TWO=feeds.power_of_two_scales, TOKENS=block, num_warps=8,
     )  # fmt: skip
 
 
-@gluon.jit(do_not_specialize=["places", "tokens", "width", "offset"])
+@gluon.jit(do_not_specialize=[*PER_MERGE, "tokens", "offset"])
 def _project_hopper(
-    outputs, log_masses, spans, places, tokens, width, weight, scales,
-    out, out_scales, scale_stride, offset,
+    outputs, log_masses, spans, places, width,
+    shared_outputs, shared_masses, shared_spans, shared_places, shared_width,
+    tokens, weight, scales, out, out_scales, scale_stride, offset,
     HEADS: gl.constexpr, NOPE: gl.constexpr, VALUE: gl.constexpr, BLOCK_ROWS: gl.constexpr,
     POWER_OF_TWO: gl.constexpr, TOKENS: gl.constexpr, PDL: gl.constexpr,
 ):  # fmt: skip
@@ -60,6 +58,8 @@ def _project_hopper(
     WIDE: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [8, 1], [1, 0])
     EACH: gl.constexpr = LANES // TOKENS
     dtype: gl.constexpr = outputs.dtype.element_ty
+    own = (outputs, log_masses, spans, places, width)
+    shared = (shared_outputs, shared_masses, shared_spans, shared_places, shared_width)
     start_next(PDL)
     part = gl.program_id(0)
     head = part // (VALUE // DIM)
@@ -73,20 +73,22 @@ def _project_hopper(
 
     for first_token in range(gl.program_id(1) * TOKENS, tokens, gl.num_programs(1) * TOKENS):
         token = first_token + lane // EACH
-        place = place_of(places, token, token < tokens)
-        span, node = spans + 2 * (place // width), place % width
         tl.debug_barrier()  # the stages are free
         wait_for_inputs(PDL)
-        first, count = gl.load(span, token < tokens, 0), gl.load(span + 1, token < tokens, 0)
-        source = (outputs, log_masses, (first * width + node) * HEADS + head, width * HEADS, count)
-        coming = _fetch(stages.index(0), source, lane % EACH)
+        found = find_splits(own, token, token < tokens, head, HEADS)
+        sources, count = ((outputs, log_masses, found),), found[2]
+        if shared_outputs is not None:
+            found = find_splits(shared, token, token < tokens, head, HEADS)
+            sources += ((shared_outputs, shared_masses, found),)  # type: ignore[assignment]
+            count += found[2]
+        coming = _fetch(stages.index(0), sources, lane % EACH)
         top = gl.full([LANES], LOWEST, gl.float32, BY_LANE)
         mass, total = gl.zeros_like(top), gl.zeros([DIM, LANES], gl.float32, MMA)
         rounds = gl.cdiv(gl.max(count, 0), EACH)
         for done in range(rounds):
             log_mass = gl.convert_layout(coming, BY_LANE)
             if done + 1 < rounds:
-                coming = _fetch(stages.index(~done & 1), source, (done + 1) * EACH + lane % EACH)
+                coming = _fetch(stages.index(~done & 1), sources, (done + 1) * EACH + lane % EACH)
                 async_copy.wait_group(1)
             else:
                 async_copy.wait_group(0)
@@ -110,15 +112,27 @@ def _project_hopper(
 
 
 @gluon.jit
-def _fetch(stage, source, split):
-    """Starts copying a split for each lane, and gives their masses."""
-    outputs, log_masses, first_row, stride, count = source
-    row, exists = first_row + split * stride, split < count
-    entry = outputs + row.to(gl.int64)[:, None] * RANK
+def _fetch(stage, sources, split):
+    """Starts copying a split for each lane, and gives their masses. A bundle's come last."""
+    output, log_mass, beyond = _locate(sources[0], split)
+    if len(sources) > 1:
+        later_output, later_mass, further = _locate(sources[1], beyond)
+        output = gl.where(beyond < 0, output, later_output)
+        log_mass, beyond = gl.where(beyond < 0, log_mass, later_mass), further
+    entry, exists = output[:, None], beyond < 0
     channel = gl.arange(0, RANK, gl.SliceLayout(0, entry.type.layout))
     copy_gathered(stage, entry + channel[None, :], exists[:, None])
     async_copy.commit_group()
-    return gl.load(log_masses + row, exists, -float("inf"))
+    return gl.load(log_mass, exists, -float("inf"))
+
+
+@gluon.jit
+def _locate(source, split):
+    """Also gives how far `split` is past the last, which is negative if it exists."""
+    outputs, log_masses, found = source
+    first_row, stride, count = found
+    row = first_row + split * stride
+    return outputs + row.to(gl.int64) * RANK, log_masses + row, split - count
 
 
 @gluon.jit

@@ -1,20 +1,22 @@
 """The attention ops: which tokens take which kernels."""
 
 from collections.abc import Iterator
+from types import ModuleType
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
 from rorqual.config.model import FP8_BLOCK
-from rorqual.ops.attention import passes
+from rorqual.ops.attention import decode, passes
 from rorqual.ops.attention.cache_write import write_grouped, write_latents
-from rorqual.ops.attention.decode import Heads, attend_trees, merge_splits
+from rorqual.ops.attention.decode import Heads, merge_splits
 from rorqual.ops.attention.entries import Entry
 from rorqual.ops.attention.mla_absorb import absorb_queries, dequantised, project_values
 from rorqual.ops.attention.passes import Pass, gather, plan_passes
 from rorqual.ops.attention.prefill import Gathered, attend_chunks
 from rorqual.ops.attention.short_chunks import divide
+from rorqual.ops.attention.split_kv import Attended, KvSplits
 from rorqual.ops.batch import Activation, ForwardBatch, Span, Trees
 from rorqual.ops.matmul.quantise import with_room_to_quantise
 from rorqual.ops.runtime.launch import platform
@@ -30,7 +32,7 @@ def write_latent(kv: Tensor, layer: LatentAttention, cache: Tensor, batch: Forwa
 def latent_attention(
     q: Tensor, kv: Tensor, layer: LatentAttention, cache: Tensor, batch: ForwardBatch, feeds: Linear
 ) -> Activation:
-    out = latent_output(q, layer, feeds)
+    out = latent_output(q, layer, batch, feeds)
     parts, spans, first = divide(batch, _latent_heads(layer))
     for trees, part in parts:
         attend_absorbed(q, kv, layer, cache, batch, trees, part, out, feeds)
@@ -39,8 +41,12 @@ def latent_attention(
     return out
 
 
-def latent_output(q: Tensor, layer: LatentAttention, feeds: Linear) -> Activation:
+def latent_output(
+    q: Tensor, layer: LatentAttention, batch: ForwardBatch, feeds: Linear
+) -> Activation:
     """Empty. Kernels quantise as they write if a head is exactly one FP8 group."""
+    if batch.room:
+        return batch.room.pop()
     values = q.new_empty((q.shape[0], layer.heads * layer.value_dim))
     return with_room_to_quantise(values, feeds if layer.value_dim == FP8_BLOCK else None)
 
@@ -62,16 +68,19 @@ def attend_absorbed(
         write_latents(None, kv, layer, cache, batch, part)
     if not batch.chunks and not invariant:
         bound = next_power_of_2(trees.masks.shape[0]) * trees.masks.shape[1]
-    on_trees, project = attend_trees, project_values
+    kernels: ModuleType = decode
+    project = project_values
     if _hopper_takes_latents(layer, q):
-        from rorqual.ops.attention.hopper_mla_decode import attend_trees as on_trees
+        from rorqual.ops.attention import hopper_mla_decode
+
+        kernels = hopper_mla_decode
     if _hopper_takes_heads(layer, q):
         from rorqual.ops.attention.hopper_mla_project import project_values as project
 
     early = trees is batch.trees and not batch.chunks
     queries = absorb_queries(q, kv, layer, cache, batch, part, bound, early)
-    splits = on_trees(queries, _latent_heads(layer), cache, batch, trees)
-    project(splits, layer, out, feeds, part, bound, trees.places)
+    attended = _attend(kernels, queries, _latent_heads(layer), cache, batch, trees)
+    project(attended, layer, out, feeds, part, bound)
 
 
 def attend_expanded(
@@ -105,8 +114,8 @@ def grouped_attention(
     heads = Heads(layer.heads, layer.kv_heads, layer.head_dim, 0, layer.softmax_scale)
     parts, spans, first = divide(batch, heads)
     for trees, part in parts:
-        splits = attend_trees(qkv[part], heads, cache, batch, trees)
-        merge_splits(splits, out.values[part], trees.places)
+        attended = _attend(decode, qkv[part], heads, cache, batch, trees)
+        merge_splits(attended, out.values[part])
     if spans:
         q = qkv.unflatten(1, (-1, layer.head_dim))[:, : layer.heads]
         entry = Entry.of(layer, qkv.dtype)
@@ -117,6 +126,20 @@ def grouped_attention(
             seen = Gathered(entries[:, 0], entries[:, 1], None)
             attend_chunks(q, seen, work, range(layer.heads), layer.softmax_scale, out, False)
     return out
+
+
+def _attend(
+    kernels: ModuleType, q: Tensor, heads: Heads, cache: Tensor, batch: ForwardBatch, trees: Trees
+) -> Attended:
+    """`kernels` is `decode`, or its like for one kind of GPU."""
+    width = trees.masks.shape[1]
+    if not (bundles := trees.bundles):
+        own: KvSplits = kernels.attend_trees(q, heads, cache, batch, trees)
+        return Attended(*own, trees.places, width)
+    shared: KvSplits
+    own, shared = kernels.attend_bundles(q, heads, cache, batch, bundles)
+    places, shared_width = bundles.prefixes.places, bundles.prefixes.masks.shape[1]
+    return Attended(*own, None, width, *shared, places, shared_width)
 
 
 def _latent_heads(layer: LatentAttention) -> Heads:

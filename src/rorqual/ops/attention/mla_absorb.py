@@ -13,7 +13,7 @@ from triton import cdiv, next_power_of_2
 
 from rorqual.ops.attention.cache_write import latent_sizes, write_latent_entry
 from rorqual.ops.attention.entry_access import from_e4m3
-from rorqual.ops.attention.split_kv import KvSplits, merge_lanes, merge_tokens
+from rorqual.ops.attention.split_kv import PER_MERGE, Attended, merge_lanes, merge_tokens
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.matmul.quantise import quantise_groups
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
@@ -52,23 +52,22 @@ def absorb_queries(
 
 
 def project_values(
-    splits: KvSplits,
+    attended: Attended,
     layer: LatentAttention,
     out: Activation,
     feeds: Linear,
     part: slice,
     bound: int,
-    places: Tensor | None = None,
 ) -> None:
-    """Merges the splits, and writes each head's values to `part` of `out`. See `Trees.places`."""
-    _, width, heads, rank = splits.outputs.shape
+    """Merges the splits, and writes each head's values to `part` of `out`."""
+    heads, rank = attended.outputs.shape[2:]
     tokens = part.stop - part.start
     block, rows, columns, unroll = _project_tiles(
         bound, layer, out.values.element_size(), whole_heads=out.scale is not None
     )
     launch(
         _project, (cdiv(layer.value_dim, rows), heads, cdiv(tokens, block)),
-        *splits, places, tokens, width, *_stored(layer.kv_up), *destination(out), part.start,
+        *attended, tokens, *_stored(layer.kv_up), *destination(out), part.start,
         HEADS=heads, NOPE=layer.nope_dim, RANK=rank, VALUE=layer.value_dim,
         BLOCK_ROWS=layer.kv_up.block_rows, POWER_OF_TWO=feeds.power_of_two_scales,
         TOKENS=block, ROWS=rows, COLUMNS=columns, UNROLL=unroll, num_warps=8, num_stages=1,
@@ -196,16 +195,19 @@ def _absorb(
         tl.store(target, absorbed, (token < tokens) & (column < RANK))
 
 
-@triton.jit(do_not_specialize=["places", "tokens", "width", "offset"])
+@triton.jit(do_not_specialize=[*PER_MERGE, "tokens", "offset"])
 def _project(
-    outputs, log_masses, spans, places, tokens, width, weight, scales,
-    out, out_scales, scale_stride, offset,
+    outputs, log_masses, spans, places, width,
+    shared_outputs, shared_masses, shared_spans, shared_places, shared_width,
+    tokens, weight, scales, out, out_scales, scale_stride, offset,
     HEADS: tl.constexpr, NOPE: tl.constexpr, RANK: tl.constexpr, VALUE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr, POWER_OF_TWO: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr,
     COLUMNS: tl.constexpr, UNROLL: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     dtype: tl.constexpr = outputs.dtype.element_ty
     LANES: tl.constexpr = max(TOKENS, 16)
+    own = (outputs, log_masses, spans, places, width)
+    shared = (shared_outputs, shared_masses, shared_spans, shared_places, shared_width)
     channel, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     first_token, row = tl.program_id(2) * TOKENS, head * (NOPE + VALUE) + NOPE + channel
     total, log_mass = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([LANES, 1], tl.float32)
@@ -215,7 +217,7 @@ def _project(
         up = _pinned(up.to(dtype), PDL)
         wait_for_inputs(PDL)
         mixed, log_mass = merge_lanes(
-            outputs, log_masses, spans, places, first_token, tokens, width, head, first + column,
+            own, shared, first_token, tokens, head, first + column,
             HEADS, RANK, TOKENS, LANES, UNROLL,
         )  # fmt: skip
         total = tl.dot(up, mixed.to(dtype).T, total, input_precision="ieee")

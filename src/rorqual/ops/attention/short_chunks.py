@@ -23,6 +23,7 @@ _MOST_SHORT_HEADS = 1 << 16  # tokens times heads; keeps their memory below the 
 _MOST_INVARIANT_HEADS = 1 << 14  # the same, where each token has room for all its splits
 _BLOCK = 64  # the most rows of queries that one program takes
 _BLOCKS_TOGETHER = 4  # of a wide chain; they read the same keys at once, and so share them in L2
+_MOST_UNUSED = 0.06  # the share of more nodes that this makes up for
 
 
 def divide(
@@ -84,8 +85,10 @@ def _chain_all(chunks: Chunks, heads: Heads, first: int, most: int) -> list[tupl
 def _chains(spans: Sequence[Span], heads: Heads, device: torch.device) -> Trees:
     offsets = [0, *accumulate(span.length for span in spans)]
     width = max(1, _BLOCK * heads.keys // heads.queries)
-    if offsets[-1] >= 2 * _BLOCKS_TOGETHER * width * len(spans):  # so that few nodes go unused
-        width = min(_BLOCK, _BLOCKS_TOGETHER * width)
+    wide = min(_BLOCK, _BLOCKS_TOGETHER * width)
+    unused = sum(-span.length % wide - -span.length % width for span in spans)
+    if offsets[-1] >= 2 * wide * len(spans) and unused <= _MOST_UNUSED * offsets[-1]:
+        width = wide
     chains = np.array([
         (row, start + done, offset + done, min(width, length - done))
         for (row, start, length), offset in zip(spans, offsets)

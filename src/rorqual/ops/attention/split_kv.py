@@ -3,6 +3,7 @@
 A tree's tiles cover its context, and then its window. All the trees' tiles are laid end to end,
 and each program takes an equal run of them, which it works out from the true lengths. Where a
 run meets a tree is a split. Split `tree + program` is unique, and a tree's splits are adjacent.
+Trees with no tiles must come first. A token in a bundle also has the splits of its shared prefix.
 
 With FIXED, the same functions follow the rule of `invariant.py` instead.
 """
@@ -15,11 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 from rorqual.ops.attention import invariant
-from rorqual.ops.batch import Trees
+from rorqual.ops.batch import NO_PLACE, Trees
 from rorqual.ops.runtime.launch import platform
 
 LOWEST = tl.constexpr(-1e30)  # where a running maximum starts: -inf would make NaN
 LOG2_E = 1.4426950408889634
+_NO_PLACE = tl.constexpr(NO_PLACE)
 
 
 class KvSplits(NamedTuple):
@@ -40,18 +42,38 @@ class KvSplits(NamedTuple):
         )
 
 
+class Attended(NamedTuple):
+    """What the merging kernels take: the trees' splits, and then any bundles'."""
+
+    outputs: Tensor
+    log_masses: Tensor
+    spans: Tensor
+    places: Tensor | None
+    width: int
+    shared_outputs: Tensor | None = None
+    shared_masses: Tensor | None = None
+    shared_spans: Tensor | None = None
+    shared_places: Tensor | None = None
+    shared_width: int = 0
+
+
+PER_MERGE = ["places", "width", "shared_places", "shared_width"]
+
+
 def count_programs(trees: Trees, usual: int) -> int:
     """How many programs share the trees, for each block of queries."""
     return trees.masks.shape[0] * invariant.SPLITS.value if platform().invariant else usual
 
 
 @triton.jit
-def first_split(contexts, trees, window, lanes, TILE: tl.constexpr, FIXED: tl.constexpr):
+def first_split(
+    contexts, trees, window, lanes, TILE: tl.constexpr, FIXED: tl.constexpr, programs=None
+):
     """As `find_run`. A program goes on to the next tree until `start` passes its run."""
     if FIXED:
         tree, start, run = tl.program_id(1) // invariant.SPLITS, tl.program_id(1), 1
     else:
-        tree, start, run = find_run(contexts, trees, window, lanes, TILE)
+        tree, start, run = find_run(contexts, trees, window, lanes, TILE, programs)
     return tree, start, run
 
 
@@ -76,16 +98,21 @@ def split_index(tree, FIXED: tl.constexpr):
 
 
 @triton.jit
-def find_run(contexts, trees, window, lanes, TILE: tl.constexpr):
-    """This program's first tree, the tile where that tree starts, and every run's length."""
+def find_run(contexts, trees, window, lanes, TILE: tl.constexpr, programs=None):
+    """This program's first tree, the tile where that tree starts, and every run's length.
+
+    With `programs`, only the first so many get any work.
+    """
+    if programs is None:
+        programs = tl.num_programs(1)
     total = 0
     for first in range(0, trees, lanes.shape[0]):
         total += tl.sum(_tiles(contexts, first + lanes, trees, window, TILE), 0)
-    run = (total + tl.num_programs(1) - 1) // tl.num_programs(1)
+    run = (total + programs - 1) // programs
     begin, tree, start, total = tl.program_id(1) * run, 0, 0, 0
     for first in range(0, trees, lanes.shape[0]):
         tiles = _tiles(contexts, first + lanes, trees, window, TILE)
-        passed = (total + tl.cumsum(tiles, 0) <= begin) & (tiles > 0)
+        passed = (total + tl.cumsum(tiles, 0) <= begin) & (first + lanes < trees)
         tree += tl.sum(passed.to(tl.int32), 0)
         start += tl.sum(tiles * passed.to(tl.int32), 0)
         total += tl.sum(tiles, 0)
@@ -146,15 +173,20 @@ def first_token_of(firsts, tree, width):
 
 
 @triton.jit
-def place_of(places, token, wanted):
+def find_splits(splits, token, wanted, head, HEADS: tl.constexpr):
+    """In one half of `Attended`: each token's first row, the stride to the next, and the count."""
+    spans, places, width = splits[2], splits[3], splits[4]
     if places is not None:
-        token = tl.load(places + token, wanted, 0)
-    return token
+        token = tl.load(places + token, wanted, _NO_PLACE)
+        wanted = token != _NO_PLACE
+    span = spans + 2 * (token // width)
+    first, count = tl.load(span, wanted, 0), tl.load(span + 1, wanted, 0)
+    return (first * width + token % width) * HEADS + head, width * HEADS, count
 
 
 @triton.jit
 def merge_lanes(
-    outputs, log_masses, spans, places, first_token, tokens, width, head, channel,
+    own, shared, first_token, tokens, head, channel,
     HEADS: tl.constexpr, CHANNELS: tl.constexpr, TOKENS: tl.constexpr, LANES: tl.constexpr,
     UNROLL: tl.constexpr,
 ):  # fmt: skip
@@ -166,26 +198,26 @@ def merge_lanes(
     EACH: tl.constexpr = LANES // TOKENS
     lane = tl.arange(0, LANES)[:, None]
     token = first_token + lane // EACH
-    place = place_of(places, token, token < tokens)
-    first = tl.load(spans + 2 * (place // width), token < tokens, 0)
-    count = tl.load(spans + 2 * (place // width) + 1, token < tokens, 0)
     top, mass = tl.full([LANES, 1], LOWEST, tl.float32), tl.zeros([LANES, 1], tl.float32)
     total = tl.zeros([LANES, channel.shape[0]], tl.float32)
-    for done in range(0, tl.max(count), UNROLL * EACH):
-        found, new_top = (), top
-        for step in tl.static_range(UNROLL):
-            split = done + step * EACH + lane % EACH
-            row = ((first + split) * width + place % width) * HEADS + head
-            entry = outputs + row.to(tl.int64) * CHANNELS + channel[None, :]
-            output = tl.load(entry, (split < count) & (channel[None, :] < CHANNELS), 0)
-            log_mass = tl.load(log_masses + row, split < count, -float("inf"))
-            found += ((output, log_mass),)  # type: ignore[assignment]
-            new_top = tl.maximum(new_top, log_mass)
-        decay = tl.exp2(top - new_top)
-        top, mass, total = new_top, mass * decay, total * decay
-        for step in tl.static_range(UNROLL):
-            weight = tl.exp2(found[step][1] - top)
-            mass, total = mass + weight, total + weight * found[step][0].to(tl.float32)
+    for half in tl.static_range(1 if shared[0] is None else 2):
+        outputs, log_masses = (own, shared)[half][0], (own, shared)[half][1]
+        first, stride, count = find_splits((own, shared)[half], token, token < tokens, head, HEADS)
+        for done in range(0, tl.max(count), UNROLL * EACH):
+            found, new_top = (), top
+            for step in tl.static_range(UNROLL):
+                split = done + step * EACH + lane % EACH
+                row = first + split * stride
+                entry = outputs + row.to(tl.int64) * CHANNELS + channel[None, :]
+                output = tl.load(entry, (split < count) & (channel[None, :] < CHANNELS), 0)
+                log_mass = tl.load(log_masses + row, split < count, -float("inf"))
+                found += ((output, log_mass),)  # type: ignore[assignment]
+                new_top = tl.maximum(new_top, log_mass)
+            decay = tl.exp2(top - new_top)
+            top, mass, total = new_top, mass * decay, total * decay
+            for step in tl.static_range(UNROLL):
+                weight = tl.exp2(found[step][1] - top)
+                mass, total = mass + weight, total + weight * found[step][0].to(tl.float32)
     return total * (1 / tl.where(mass == 0, 1.0, mass)), top + tl.log2(mass)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,12 +19,13 @@ from rorqual.ops import state
 from rorqual.ops.attention.entries import Entry
 from rorqual.ops.attention.twin import slots_of
 from rorqual.ops.batch import NO_SLOT, Chunks, ForwardBatch, Span, Trees
+from rorqual.ops.bundles import PackedBundles, pack_bundles
 from rorqual.ops.checks.weights import RandomWeights
 from rorqual.ops.matmul.fp4 import MX_BLOCK
 from rorqual.ops.runtime.platform import Platform
 from rorqual.ops.state import RowTable, SamplingTable, TokenMasks, Tree
 from rorqual.ops.weights import GroupedAttention, LatentAttention, Linear, Mlp, Moe, Router
-from rorqual.protocol.plan import NULL_ROW
+from rorqual.protocol.plan import NULL_ROW, Bundle, bundle_size
 
 # Temperature, top-p, min-p and top-k, which rows take in turn.
 _MODES = (
@@ -144,6 +146,7 @@ class Inputs:
         chunks: Sequence[tuple[int, int]] = (),
         page_size: int = 64,
         chains: bool = False,
+        bundles: Sequence[Bundle] = (),
     ) -> tuple[ForwardBatch, Tensor]:
         """A step and its cache, with NaN in every slot that is yet to be written.
 
@@ -152,15 +155,23 @@ class Inputs:
         lengths = [context or 0 for context in contexts] + [start for start, _ in chunks]
         headroom = max([nodes, *(length for _, length in chunks)])
         table = self.row_table(lengths, headroom, page_size)
+        for first, count, shared in bundles:
+            prefixes = table.page_table[1 + first : 1 + first + count, :shared]
+            prefixes[1:] = prefixes[0]
 
         def slots(rows: Tensor, indexes: Tensor) -> Tensor:
             return slots_of(table.page_table, page_size, rows, indexes)
 
         positions, written, trees = [], [], None
         if contexts:
-            rows = self.tensor([NULL_ROW if n is None else i + 1 for i, n in enumerate(contexts)])
+            tree_rows = [NULL_ROW if n is None else i + 1 for i, n in enumerate(contexts)]
+            rows = self.tensor(tree_rows)
             tree, context = self.trees(len(contexts), nodes, chains), table.lengths[rows]
             trees = Trees(rows, context, tree.masks, nodes)
+            if bundles:
+                size = bundle_size(nodes * self.heads // self.kv_heads)
+                packed = self.tensor(pack_bundles(bundles, size, np.array(tree_rows), nodes))
+                trees = PackedBundles(packed, size).of(trees, table.page_table, page_size)
             own = slots(rows[:, None], context[:, None] + self._count(nodes))
             positions.append((context[:, None] + tree.depths).flatten())
             written.append(own.masked_fill(rows[:, None] == NULL_ROW, NO_SLOT).flatten())

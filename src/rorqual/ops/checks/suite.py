@@ -18,6 +18,7 @@ from rorqual.ops.sampling.checks import propose_trial, sample_trial
 from rorqual.ops.sparse.checks import sparse_trials
 from rorqual.ops.streams.checks import stream_trials
 from rorqual.ops.trees.checks import tree_trials
+from rorqual.protocol.plan import Bundle
 
 
 class Check(NamedTuple):
@@ -62,6 +63,9 @@ def all_trials(inputs: Inputs) -> Iterator[Trial]:
 
 
 def _attention_trials(inputs: Inputs) -> Iterator[Trial]:
+    if inputs.model.family.attention != "sparse_mla":
+        bundled = inputs.batch([9, 200, 128, 333, None, None], nodes=4, bundles=[Bundle(1, 3, 2)])
+        yield attention_trial(inputs, *bundled)
     for batch, cache in (
         inputs.batch([700]),
         inputs.batch([0, 63, None, 64, 1500, 9], nodes=4),

@@ -98,7 +98,10 @@ def sparse_attention(
         return latent_attention(q, kv, layer, cache, batch, feeds)
     visible, spans = selection.visible, batch.chunks.spans if batch.chunks else ()
     is_masked = visible is not None and _masking_pays(spans, topk, layer)
-    out, selected = latent_output(q, layer, feeds), slice(split if is_dense or is_masked else None)
+    out, selected = (
+        latent_output(q, layer, batch, feeds),
+        slice(split if is_dense or is_masked else None),
+    )
     _attend_to_selected(q[selected], kv[selected], layer, cache, batch, selection, out, feeds)
     if is_masked:
         attend_expanded(q, kv, layer, cache, batch, spans, split, out, feeds, visible)

@@ -60,9 +60,20 @@ def capacity_for(deployment: Deployment, tokens: int, *, on_gpu: bool = True) ->
         page_size=page_size,
         step_tokens=min(ceiling, most_step_tokens),
         max_length=min(deployment.context_length, pages * page_size - tree.headroom),
+        queries_per_key=_queries_per_key(deployment) if on_gpu else 0,
     )
     spec = attention_shape(deployment.model).cache_spec(CacheFormat())
     return msgspec.structs.replace(capacity, windows=windows_of(spec, capacity, tree.headroom))
+
+
+def _queries_per_key(deployment: Deployment) -> int:
+    """Bundles sum in an order that follows the batch, and need tokens to see their whole prefix."""
+    config, model, layout = deployment.config, deployment.model, deployment.layout
+    is_dense = model.family.attention in ("mla", "gqa")
+    if config.enable_deterministic_inference or not (is_dense and config.has_prefix_cache):
+        return 0
+    attention = attention_shape(model, layout.ranks // layout.attention_groups)
+    return attention.heads // attention.kv_heads
 
 
 def window_bytes(model: Model, capacity: Capacity) -> int:

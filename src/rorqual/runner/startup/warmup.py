@@ -17,7 +17,7 @@ from rorqual.models.build import META, build_model
 from rorqual.ops.interface import Ops
 from rorqual.ops.runtime.platform import Platform
 from rorqual.parallel.comm import Comm
-from rorqual.protocol.plan import Admission, Capacity, Chunk, GroupPlan, Plan
+from rorqual.protocol.plan import Admission, Bundle, Capacity, Chunk, GroupPlan, Plan
 from rorqual.protocol.request import LogprobQuery, Request, Sampling
 from rorqual.runner.buckets import Buckets, uses_graphs
 from rorqual.runner.runner import Runner
@@ -50,16 +50,20 @@ class WarmupPlans:
         yield from self.worst_case()
         yield from self._prefills()
         for trees in _powers_of_two(self._capacity.rows):
-            yield from (self._plan(shape, trees, []) for shape in self._deployment.tree_shapes)
+            for shape in self._deployment.tree_shapes:
+                yield self._plan(shape, trees, [])
+                if self._capacity.may_bundle(shape) and trees > 1:
+                    yield self._plan(shape, trees, [], bundled=True)
 
     def padded(self, buckets: Buckets) -> list[Plan]:
         """A step for each graph, the largest first. The first LARGEST are the step with the most
         rows of logits and that with the most tokens; no other needs more memory than both."""
         every = range(self._deployment.layout.attention_groups)
         plans = [
-            self._plan(shape, trees, self._chunks(tokens, prefix=0), groups=every)
-            for trees, tokens in buckets.all
+            self._plan(shape, trees, self._chunks(tokens, prefix=0), groups=every, bundled=bundled)
+            for trees, tokens, bundled in buckets.all
             for shape in (self._deployment.tree_shapes if trees else [PLAIN])
+            if self._capacity.may_bundle(shape) or not bundled
         ]
         plans.sort(key=lambda plan: sum(step_tokens(plan)), reverse=True)
         most_logits = max(range(len(plans)), key=lambda index: step_tokens(plans[index])[0])
@@ -69,7 +73,11 @@ class WarmupPlans:
         """The fullest step, and the longest prefix. Both at once would take many seconds and no
         more memory, since attention works through a prefix in a fixed workspace."""
         chunks = self._chunks(self._capacity.step_tokens, prefix=self._longest)
-        yield from self._in_turns(self._deployment.tree, self._capacity.rows - len(chunks), chunks)
+        trees = self._capacity.rows - len(chunks)
+        yield from self._in_turns(self._deployment.tree, trees, chunks)
+        shapes = [*filter(self._capacity.may_bundle, self._deployment.tree_shapes)]
+        if shapes and trees > 1:
+            yield self._plan(shapes[-1], trees, chunks, bundled=True)
         for tokens in (1, min(_ON_LONGEST_PREFIX, self._longest)):
             yield from self._in_turns(PLAIN, 0, self._chunks(tokens, self._capacity.max_length))
         if top_k := attention_shape(self._deployment.model).top_k:
@@ -127,10 +135,12 @@ class WarmupPlans:
         admitted: list[Admission] | None = None,
         released: list[int] | None = None,
         groups: range = range(1),
+        bundled: bool = False,
     ) -> Plan:
         """Every group gets the trees, and `groups` get the chunks too."""
         rows = np.arange(1, trees + 1, dtype=np.int32)
-        without = GroupPlan(admitted or [], released or [], np.zeros((0, 3), np.int32), rows, [])
+        no_pages, bundles = np.zeros((0, 3), np.int32), [Bundle(0, 2, 0)] * bundled
+        without = GroupPlan(admitted or [], released or [], no_pages, rows, [], bundles=bundles)
         with_chunks = msgspec.structs.replace(without, chunks=chunks)
         every = range(self._deployment.layout.attention_groups)
         return Plan(shape, [with_chunks if index in groups else without for index in every])
