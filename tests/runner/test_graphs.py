@@ -79,3 +79,12 @@ def test_a_borrowed_tensor_is_the_same_view_and_owns_nothing():
     whole += 1
     assert torch.equal(lent, whole[1:, 2:5])
     assert torch._C._storage_Use_Count(whole.untyped_storage()._cdata) == users
+
+
+def test_mtp_projects_only_the_token_counts_that_were_warmed_up(monkeypatch):
+    engine = pad_as_graphs_do(LocalEngine(chunked_prefill_size=23, **fixed_tree("1/1/2")))
+    mtp, counts = engine.runner.model.mtp, set()
+    project = mtp.project
+    monkeypatch.setattr(mtp, "project", lambda x, h: (counts.add(len(x)), project(x, h))[1])
+    engine.generate(GOLDEN["math-0"]["prompt_token_ids"], 1)
+    assert counts and counts <= {bucket.tokens for bucket in engine.runner.buckets.all}

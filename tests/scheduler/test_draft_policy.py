@@ -69,3 +69,15 @@ def test_narrower_shapes_stay_within_the_flags(widest):
     assert all(
         s.nodes <= min(widest.nodes, s.candidates + 1) and s.window <= widest.window for s in shapes
     )
+
+
+def test_long_prefills_that_the_fit_misses_leave_a_decodes_time_alone():
+    cost, decode = policy_for([PLAIN])._cost, Load(28, 28_000)
+    for trees in (8, 64) * 16:
+        loads = [Load(trees, 1000 * trees)]
+        cost.observe(PLAIN, loads, policy_for([PLAIN])._cost.seconds(PLAIN, loads))
+    before, prefill = cost.seconds(PLAIN, [decode]), cost.prefill_seconds(0, 8192)
+    for trees, slowness in ((64, 0.9), (28, 1.1)) * 3:
+        loads = [Load(trees, 1000 * trees).with_chunk(0, 8192)]
+        cost.observe(PLAIN, loads, slowness * (before + prefill))
+    assert cost.seconds(PLAIN, [decode]) == pytest.approx(before, rel=0.1)

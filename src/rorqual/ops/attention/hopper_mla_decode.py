@@ -77,10 +77,8 @@ def attend_bundles(
     Memory bounds the first and arithmetic the second, so they run at once on different processors.
     """
     (prefixes, rests, balance), past = bundles, past_prefixes(batch, bundles)
-    blocks, rest_blocks, rest_rows = (
-        _blocks(heads, batch, prefixes)[0],
-        *_blocks(heads, past, rests),
-    )
+    blocks, _ = _blocks(heads, batch, prefixes)
+    rest_blocks, rest_rows = _blocks(heads, past, rests)
     costs = _NARROW_COSTS if rest_rows == 16 else _WIDE_COSTS
     sharing = _Sharing(balance, costs[cache.element_size() == 1] * rest_blocks / blocks, blocks)
     shared = _launch(q, heads, cache, batch, prefixes, sharing, _PREFIXES)
