@@ -16,7 +16,6 @@ _BACKLOG_WEIGHT = 3  # the gap grows once prompts wait for more than a third of 
 _STEPS_FOR_A_PROMPT = 16  # and for a prompt that would otherwise take more steps than this
 _SMALL_CHUNK, _OVER_SMALL_CHUNK = 128, 1.75  # on a slow device, it grows to keep prefill efficient
 _MOST_FOR_A_QUEUE = 0.15  # what waiting prompts add to that; more would outgrow the graphs
-_OVER_PREFIX = 1.6  # likewise after a long prefix, which each chunk reads again
 _LEAST_TOKENS = 32  # so that prompts advance even where decoding alone misses the target
 
 
@@ -43,7 +42,7 @@ def step_limit(
 
     for_queue = _USUAL_GAP * _BACKLOG_WEIGHT * backlog.prompts / backlog.streams
     for_length = cost.seconds(shape, decodes) + backlog.longest_prefill / _STEPS_FOR_A_PROMPT
-    for_prefix = _OVER_PREFIX * small_step(backlog.longest_prefix)
+    for_prefix = _OVER_SMALL_CHUNK * small_step(backlog.longest_prefix)  # each chunk reads it
     gap = min(max(_USUAL_GAP, for_queue, for_length, for_prefix), _LONGEST_GAP)
     # Where this sets the limit, a standing queue would otherwise keep rows empty.
     queueing = 1 + min(backlog.prompts / backlog.streams, _MOST_FOR_A_QUEUE)
