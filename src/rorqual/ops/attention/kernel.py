@@ -136,10 +136,9 @@ def _attend(
     if not (bundles := trees.bundles):
         own: KvSplits = kernels.attend_trees(q, heads, cache, batch, trees)
         return Attended(*own, trees.places, width)
-    shared: KvSplits
-    own, shared = kernels.attend_bundles(q, heads, cache, batch, bundles)
+    both: tuple[KvSplits, KvSplits] = kernels.attend_bundles(q, heads, cache, batch, bundles)
     places, shared_width = bundles.prefixes.places, bundles.prefixes.masks.shape[1]
-    return Attended(*own, None, width, *shared, places, shared_width)
+    return Attended(*both[0], None, width, *both[1], places, shared_width)
 
 
 def _latent_heads(layer: LatentAttention) -> Heads:
