@@ -38,6 +38,7 @@ class Activation(NamedTuple):
     values: Tensor
     quantised: Tensor | None = None
     scale: Tensor | None = None
+    logits: Tensor | None = None  # float32, of the router that it feeds, if the norm made them too
 
 
 Attention = Callable[..., Activation]  # of a ForwardBatch, and then tensors that are [tokens, ...]

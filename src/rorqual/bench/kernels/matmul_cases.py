@@ -166,7 +166,7 @@ def _layer(model: str, tokens: int) -> Case:
             for up in ups:
                 q, _ = KernelOps.norm_linear(q[:, :Q_RANK], None, q_norm, _in_turn(up, i))
             x, layer = KernelOps.linear(mixed, _in_turn(out, i)), layers[i % 2]
-            normed, _ = KernelOps.add_norm(x, residual, norm, layer.experts.gate_up)
+            normed, _ = KernelOps.add_norm(x, residual, norm, layer)
             return moe.moe(normed, layer, live), q
 
         return {OURS: call}

@@ -25,8 +25,8 @@ class Gathered:
     def __init__(self, builder: LayerBuilder, weights: Mlp | Moe) -> None:
         self.ops, self.comm, self.weights = builder.ops, builder.comm, weights
         self._gathers = self.comm.across.part.count > 1
-        first = weights.experts.gate_up if isinstance(weights, Moe) else weights.gate_up
-        self.feeds = None if self._gathers else first  # what the norm before may quantise for
+        first = weights if isinstance(weights, Moe) else weights.gate_up
+        self.feeds = None if self._gathers else first  # what the norm before may work ahead for
 
     def __call__(self, x: Activation, batch: ForwardBatch) -> Tensor:
         return self.comm.heads.all_reduce(self._own_term(x, batch))

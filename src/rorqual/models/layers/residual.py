@@ -4,16 +4,17 @@ from torch import Tensor
 
 from rorqual.ops.batch import Activation
 from rorqual.ops.interface import Ops
-from rorqual.ops.weights import Linear, Norm
+from rorqual.ops.weights import Linear, Moe, Norm
 from rorqual.parallel.comm import Sum, Unsummed
 
 
 def add_norm(
-    ops: Ops, x: Sum, residual: Tensor | None, norm: Norm, feeds: Linear | None = None
+    ops: Ops, x: Sum, residual: Tensor | None, norm: Norm, feeds: Linear | Moe | None = None
 ) -> tuple[Activation, Tensor]:
     if isinstance(x, Unsummed):
         assert residual is not None
-        return x.add_norm(x.ours, residual, norm, feeds)
+        first = feeds.experts.gate_up if isinstance(feeds, Moe) else feeds
+        return x.add_norm(x.ours, residual, norm, first)
     return ops.add_norm(x, residual, norm, feeds)
 
 

@@ -118,7 +118,8 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     GROUPS: tl.constexpr = 1 if ROTARY else 2 * KV_HEADS
     dtype: tl.constexpr = q.dtype.element_ty
-    wait_for_inputs(PDL)
+    if FIXED:  # its trees may be new; otherwise they are older than the kernel before
+        wait_for_inputs(PDL)
     kv_head, row = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
     row += tl.arange(0, ROWS)
     node, head, is_row = row // GROUP, kv_head * GROUP + row % GROUP, row < width * GROUP
@@ -136,6 +137,7 @@ def _attend(
         token = first_token_of(firsts, tree, width) + node
         query = q + (token * q_stride + head * (DIM + ROTARY))[:, None]
         exists = (is_row & (token < tokens))[:, None]
+        wait_for_inputs(PDL)
         plain = tl.load(query + channel, exists & (channel < DIM), 0)
         if ROTARY:
             rotated = tl.load(query + DIM + turn, exists & (turn < ROTARY), 0)
@@ -162,6 +164,7 @@ def _attend(
         tl.store(log_masses + split, top + tl.log2(mass), is_row)
         record_span(spans, tree, context, seen, start, tiles, run, TILE, FIXED)
         tree, start = tree + 1, start + tiles
+    wait_for_inputs(PDL)  # even if no program had work, the next kernel counts on this
 
 
 @triton.jit

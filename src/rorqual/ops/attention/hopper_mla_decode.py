@@ -4,8 +4,8 @@ Four warps only copy, since even an asynchronous copy holds up the warp that ask
 core wants 64 rows on its left. With 64 rows of queries they go there, and two groups of warps
 split the value's channels. With 16, the keys go there, and one group does everything.
 
-An FP8 cache passes through the copying warps' registers, where they widen it. With 16 rows there
-are two such groups, which take turns, so that one's loads are under way while the other works.
+With 64 rows, an FP8 cache passes through the copying warps' registers, where they widen it. With
+16, that would take longer than the copy: see `hopper_mla_packed`.
 """
 
 from typing import NamedTuple
@@ -27,6 +27,13 @@ from triton.language.extra.cuda.libdevice import fast_log2f
 from rorqual.config.cache import CacheFormat
 from rorqual.ops.attention.decode import PER_STEP, Heads
 from rorqual.ops.attention.entry_access import from_e4m3
+from rorqual.ops.attention.hopper_mla_packed import (
+    FP8_LAYOUT,
+    add_values,
+    copy_packed,
+    latent_scores,
+    split_queries,
+)
 from rorqual.ops.attention.split_kv import (
     LOG2_E,
     LOWEST,
@@ -48,7 +55,6 @@ from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_in
 TILE, RANK, ROTARY = gl.constexpr(64), gl.constexpr(512), gl.constexpr(64)
 SLOT = RANK + ROTARY
 PACKED_SLOT = gl.constexpr(CacheFormat(fp8=True).latent(RANK.value, ROTARY.value).width)
-QUERIES = gl.constexpr(2)  # their barriers come after those of the keys' two stages
 _ALONE, _PREFIXES, _RESTS = map(gl.constexpr, range(3))  # a launch's ROLE
 # The time of a rest's block over a key, where a prefix's is 1: with a plain cache, and with FP8.
 _NARROW_COSTS, _WIDE_COSTS = (0.85, 0.55), (0.85, 0.85)
@@ -117,7 +123,8 @@ def _launch(
         q.shape[0], *splits, *sharing,
         heads.softmax_scale * LOG2_E,
         HEADS=heads.queries, PAGE=batch.page_size, ROWS=rows, FIXED=platform().invariant,
-        ROLE=role.value, num_warps=4, maxnreg=168,
+        ROLE=role.value, num_warps=4,
+        maxnreg=176 if rows == 16 and cache.element_size() == 1 else 168,
     )  # fmt: skip
     return splits
 
@@ -152,34 +159,47 @@ def _attend_hopper(
     SHARED: gl.constexpr = gl.NVMMASharedLayout(128, 16)
     dtype: gl.constexpr = q.dtype.element_ty
     PACKED: gl.constexpr = cache.dtype.element_ty == gl.uint8
-    latents = gl.allocate_shared_memory(dtype, [2, TILE, RANK], SHARED)
-    rotaries = gl.allocate_shared_memory(dtype, [2, TILE, ROTARY], SHARED)
+    STAYS_PACKED: gl.constexpr = PACKED and ROWS == 16
+    STAGES: gl.constexpr = 3 if STAYS_PACKED else 2
+    if STAYS_PACKED:
+        latents = gl.allocate_shared_memory(gl.float16, [STAGES, TILE, RANK // 2], SHARED)
+        PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+        scales = gl.allocate_shared_memory(gl.float32, [STAGES, TILE], PLAIN)
+    else:
+        latents = gl.allocate_shared_memory(dtype, [STAGES, TILE, RANK], SHARED)
+    rotaries = gl.allocate_shared_memory(dtype, [STAGES, TILE, ROTARY], SHARED)
     plain = gl.allocate_shared_memory(dtype, [ROWS, RANK], SHARED)
     rotated = gl.allocate_shared_memory(dtype, [ROWS, ROTARY], SHARED)
-    weights = gl.allocate_shared_memory(dtype, [TILE, ROWS], gl.NVMMASharedLayout(2 * ROWS, 16))
-    loaded = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
-    freed = gl.allocate_shared_memory(gl.int64, [3, 1], mbarrier.MBarrierLayout())
-    for buffer in gl.static_range(3):
-        mbarrier.init(loaded.index(buffer), 1 if PACKED and buffer != QUERIES else 128)
+    BY_KEY: gl.constexpr = gl.NVMMASharedLayout(2 * ROWS, 16)
+    weights = gl.allocate_shared_memory(latents.dtype, [TILE, ROWS], BY_KEY)
+    # The queries' barriers come after those of the keys' stages.
+    loaded = gl.allocate_shared_memory(gl.int64, [STAGES + 1, 1], mbarrier.MBarrierLayout())
+    freed = gl.allocate_shared_memory(gl.int64, [STAGES + 1, 1], mbarrier.MBarrierLayout())
+    for buffer in gl.static_range(STAGES + 1):
+        mbarrier.init(loaded.index(buffer), 1 if PACKED and ROWS > 16 and buffer < STAGES else 128)
         mbarrier.init(freed.index(buffer), 1 if ROWS == 16 else 2)
     buffers = (latents, rotaries, plain, rotated, loaded, freed)
     work = (tree, start, run, trees, width, window, contexts, masks)
     sources = (q, firsts, tokens, cache, page_table, table_stride, rows, spans)
-    if ROWS == 16 and PACKED:
+    if STAYS_PACKED:
+        terms = gl.allocate_shared_memory(gl.float8e4nv, [2 * ROWS, RANK], FP8_LAYOUT)
+        buffers += (scales,)  # type: ignore[assignment]
         gl.warp_specialize(
             [
-                (_compute_narrow, (buffers, weights, work, outputs, log_masses, scale, HEADS)),
-                (_load, (buffers, work, sources, 0, 2, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
-                (_load, (buffers, work, sources, 1, 2, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
+                (
+                    _compute_packed,
+                    (buffers, weights, terms, work, outputs, log_masses, scale, HEADS),
+                ),
+                (_load, (buffers, work, sources, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
             ],
-            [4, 4],
-            [160, 160],
+            [4],
+            [88],
         )
     elif ROWS == 16:
         gl.warp_specialize(
             [
                 (_compute_narrow, (buffers, weights, work, outputs, log_masses, scale, HEADS)),
-                (_load, (buffers, work, sources, 0, 1, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
+                (_load, (buffers, work, sources, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
             ],
             [4],
             [64],
@@ -195,7 +215,7 @@ def _attend_hopper(
             [
                 (_compute_wide, (buffers, softmax, work, results, scale, HEADS, 0, FIXED)),
                 (_compute_wide, (buffers, softmax, work, results, scale, HEADS, 1, FIXED)),
-                (_load, (buffers, work, sources, 0, 1, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
+                (_load, (buffers, work, sources, HEADS, PAGE, FIXED, FOLLOWS, PDL)),
             ],
             [4, 4],
             [160, 120] if PACKED else [192, 64],
@@ -218,12 +238,13 @@ def _share_of_programs(balance, rest_cost, prefix_blocks, ROLE: gl.constexpr):
 
 @gluon.jit
 def _load(
-    buffers, work, sources, TURN: gl.constexpr, TURNS: gl.constexpr,
+    buffers, work, sources,
     HEADS: gl.constexpr, PAGE: gl.constexpr, FIXED: gl.constexpr, FOLLOWS: gl.constexpr,
     PDL: gl.constexpr,
 ):  # fmt: skip
     """Only the window and the queries can still be in the making, so the rest is read early."""
-    latents, rotaries, plain, rotated, loaded, freed = buffers
+    latents, rotaries, plain, rotated, loaded, freed = buffers[:6]
+    STAGES: gl.constexpr = latents.shape[0]
     tree, start, run, trees, width, window, contexts, masks = work
     q, firsts, tokens, cache, page_table, table_stride, rows, spans = sources
     COPY: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -239,32 +260,32 @@ def _load(
         page = gl.load(pages + index // PAGE, wanted, 0)
         for tile in range(first, last):
             index, wanted = tile_keys(tile, lanes, context, seen, TILE, FIXED)
-            slot, stage = (page * PAGE + index % PAGE).to(gl.int64), step % 2
+            slot, stage = (page * PAGE + index % PAGE).to(gl.int64), step % STAGES
             # A tile ahead: after the copy, this load would queue behind all of it.
             ahead, needed = tile_keys(tile + 1, lanes, context, seen, TILE, FIXED)
             page = gl.load(pages + ahead // PAGE, needed, 0)
             if tile == tiles - 1:
                 wait_for_inputs(PDL and not FOLLOWS)
             latent, rotary = latents.index(stage), rotaries.index(stage)
-            if cache.dtype.element_ty != gl.uint8:
+            if latents.shape[2] < RANK:
+                mbarrier.wait(freed.index(stage), (step // STAGES & 1) ^ 1)
+                source, scale = cache + slot * PACKED_SLOT, buffers[6].index(stage)
+                copy_packed(latent, rotary, scale, source, wanted, loaded.index(stage))
+            elif cache.dtype.element_ty != gl.uint8:
                 mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
                 _copy(latent, rotary, cache + slot * SLOT, wanted, loaded.index(stage))
-            elif step % TURNS == TURN:
+            else:
                 entries = _fetch_packed(cache + slot * PACKED_SLOT, wanted, plain.dtype)
-                if TURNS > 1:  # with one group, or a plain cache, this only slows the loads
-                    coming = (page * PAGE + ahead % PAGE).to(gl.int64)
-                    _prefetch_packed(cache + coming * PACKED_SLOT, needed & (tile + 1 < last))
                 mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
                 _widen(latent, rotary, entries, loaded.index(stage))
             step += 1
-            if TURN == 0 and tile == first:
+            if tile == first:
                 query = first_token_of(firsts, tree, width) * HEADS + row
                 exists = (row < width * HEADS) & (query < tokens * HEADS)
-                mbarrier.wait(freed.index(QUERIES), (split & 1) ^ 1)
+                mbarrier.wait(freed.index(STAGES), (split & 1) ^ 1)
                 wait_for_inputs(PDL and not FOLLOWS)
-                _copy(plain, rotated, q + query * SLOT, exists, loaded.index(QUERIES))
-        if TURN == 0:
-            record_span(spans, tree, context, seen, start, tiles, run, TILE, FIXED)
+                _copy(plain, rotated, q + query * SLOT, exists, loaded.index(STAGES))
+        record_span(spans, tree, context, seen, start, tiles, run, TILE, FIXED)
         tree, start, split = tree + 1, start + tiles, split + 1
     wait_for_inputs(PDL and FOLLOWS)
 
@@ -294,19 +315,6 @@ def _fetch_packed(source, wanted, dtype: gl.constexpr):
     for slab in gl.static_range(RANK // 64):
         slabs += (gl.load(words + 16 * slab, gl.convert_layout(wanted, WORDS), 0),)  # type: ignore[assignment]
     return slabs, rotary, scale
-
-
-@gluon.jit
-def _prefetch_packed(source, wanted):
-    """Brings entries into the L2 cache. Of the eight threads that have each, the first asks."""
-    EACH: gl.constexpr = gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0])
-    thread = gl.arange(0, 8, gl.SliceLayout(0, EACH))[None, :]
-    size = gl.where(gl.convert_layout(wanted, EACH) & (thread == 0), PACKED_SLOT, 0)
-    gl.inline_asm_elementwise(
-        """{ .reg .pred asks; setp.ne.b32 asks, $2, 0;
-        @asks cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }""",
-        "=r,l,r", [gl.convert_layout(source, EACH) + 0 * thread, size], gl.int32, False, 1,
-    )  # fmt: skip
 
 
 @gluon.jit
@@ -369,7 +377,7 @@ def _compute_narrow(buffers, weights, work, outputs, log_masses, scale, HEADS: g
         top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
         masses = gl.zeros([TILE, ROWS], gl.float32, MMA)
         total = gl.zeros([RANK, ROWS], gl.float32, MMA)
-        mbarrier.wait(loaded.index(QUERIES), split & 1)
+        mbarrier.wait(loaded.index(latents.shape[0]), split & 1)
         for tile in range(first, last):
             latent, rotary = latents.index(step % 2), rotaries.index(step % 2)
             mbarrier.wait(loaded.index(step % 2), step // 2 & 1)
@@ -391,6 +399,63 @@ def _compute_narrow(buffers, weights, work, outputs, log_masses, scale, HEADS: g
         mass = gl.sum(masses, 0)
         total *= (1 / gl.where(mass == 0, 1.0, mass))[None, :]
         plain.permute((1, 0)).store(total.to(plain.dtype))
+        offset = split_index(tree, False) * width * HEADS
+        _write(plain, freed, outputs + offset * RANK, width * HEADS)
+        gl.store(log_masses + offset + row, top + fast_log2f(mass), row < width * HEADS)
+        tree, start, split = tree + 1, start + tiles, split + 1
+
+
+@gluon.jit
+def _compute_packed(buffers, weights, terms, work, outputs, log_masses, scale, HEADS: gl.constexpr):
+    """A key's scale joins its weight. The running maximum covers both, so float16 holds them."""
+    latents, rotaries, plain, rotated, loaded, freed, scales = buffers
+    tree, start, run, trees, width, window, contexts, masks = work
+    ROWS: gl.constexpr = plain.shape[0]
+    STAGES: gl.constexpr = latents.shape[0]
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 16])
+    row = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(0, MMA))
+    lanes = gl.arange(0, TILE, gl.SliceLayout(1, MMA))[:, None]
+    begin, step, split = gl.program_id(1) * run, 0, 0
+    while (tree < trees) & (start < begin + run):
+        context = gl.load(contexts + tree)
+        mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)
+        first, last, tiles = split_bounds(context, 0, window, start, run, TILE, False)
+        top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(0, MMA))
+        masses = gl.zeros([TILE, ROWS], gl.float32, MMA)
+        evens = gl.zeros([RANK // 2, ROWS], gl.float32, MMA)
+        odds = gl.zeros([RANK // 2, ROWS], gl.float32, MMA)
+        mbarrier.wait(loaded.index(STAGES), split & 1)
+        by_row = gl.convert_layout(split_queries(plain, terms), gl.SliceLayout(0, MMA))
+        fence_async_shared()
+        tl.debug_barrier()
+        for tile in range(first, last):
+            stage, zeros = step % STAGES, gl.zeros([TILE, ROWS], gl.float32, MMA)
+            mbarrier.wait(loaded.index(stage), step // STAGES & 1)
+            fence_async_shared()
+            turned = warpgroup_mma(
+                rotaries.index(stage), rotated.permute((1, 0)), zeros, use_acc=False, is_async=True
+            )
+            by_key = gl.maximum(scales.index(stage).load(gl.SliceLayout(1, MMA)), 1e-30)[:, None]
+            score = latent_scores(latents.index(stage), terms, MMA)
+            score = (score * by_key * by_row[None, :] + warpgroup_mma_wait(0, (turned,))) * scale
+            if tile >= context // TILE:
+                visible = visible_keys(tile, lanes, context, mask[None, :], TILE, False)
+                score = gl.where(visible, score, -float("inf"))
+            new_top = gl.maximum(top, gl.max(score + fast_log2f(by_key), 0))
+            weight, decay = gl.exp2(score - new_top[None, :]), gl.exp2(top - new_top)[None, :]
+            top, masses = new_top, masses * decay + weight
+            weights.store((weight * by_key).to(gl.float16))
+            evens, odds = evens * decay, odds * decay
+            fence_async_shared()
+            tl.debug_barrier()
+            evens, odds = add_values(latents.index(stage), weights, evens, odds)
+            mbarrier.arrive(freed.index(stage))
+            step += 1
+
+        mass = gl.sum(masses, 0)
+        inverse = (1 / gl.where(mass == 0, 1.0, mass))[None, :]
+        total = gl.join((evens * inverse).to(plain.dtype), (odds * inverse).to(plain.dtype))
+        plain.store(total.permute(1, 0, 2).reshape(ROWS, RANK))
         offset = split_index(tree, False) * width * HEADS
         _write(plain, freed, outputs + offset * RANK, width * HEADS)
         gl.store(log_masses + offset + row, top + fast_log2f(mass), row < width * HEADS)
@@ -426,7 +491,7 @@ def _compute_wide(
             mask = gl.load(masks + tree * width + row // HEADS, row < width * HEADS, 0)
             top = gl.full([ROWS], LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
             mass = gl.zeros_like(top)
-            mbarrier.wait(loaded.index(QUERIES), split & 1)
+            mbarrier.wait(loaded.index(latents.shape[0]), split & 1)
         for tile in range(first, last):
             latent, rotary = latents.index(step % 2), rotaries.index(step % 2)
             mbarrier.wait(loaded.index(step % 2), step // 2 & 1)
@@ -489,7 +554,7 @@ def _write(result, freed, target, rows):
     """`result` lies in the queries' buffer, from which each thread takes 16 adjacent bytes."""
     WIDE: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     output = result.load(WIDE)
-    mbarrier.arrive(freed.index(QUERIES))
+    mbarrier.arrive(freed.index(freed.shape[0] - 1))
     row = gl.program_id(0) * result.shape[0] + gl.arange(
         0, result.shape[0], gl.SliceLayout(1, WIDE)
     )

@@ -60,7 +60,7 @@ class CompiledOps(Ops):
         return self._logits(x, head)[0] if self._multiplies(x) else super().logits(x, head)
 
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, feeds: Linear | None = None
+        self, x: Tensor, residual: Tensor | None, norm: Norm, feeds: Linear | Moe | None = None
     ) -> tuple[Activation, Tensor]:
         if not 0 < x.shape[0] <= self._most_tokens:
             return super().add_norm(x, residual, norm)

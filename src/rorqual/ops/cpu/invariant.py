@@ -27,7 +27,7 @@ from rorqual.ops.weights import GroupedAttention, LatentAttention, Linear, Mlp, 
 
 class InvariantOps(Ops):
     def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, feeds: Linear | None = None
+        self, x: Tensor, residual: Tensor | None, norm: Norm, feeds: Linear | Moe | None = None
     ) -> tuple[Activation, Tensor]:
         total = x if residual is None else x + residual
         return Activation(_by_token(lambda x: Ops.add_norm(x, None, norm)[0].values, total)), total

@@ -36,15 +36,17 @@ def partial_matmuls(
 ) -> Tensor:
     """[splits, rows, outputs], to be summed. Float32 if there are several splits."""
     tile = _tile(x, layer, routes, gated=False, widened=dtype != x.values.dtype)
-    return _run(_ready(x, layer), layer, routes, tile, dtype)
+    return _run(quantised_for(x, layer), layer, routes, tile, dtype)
 
 
-def gated_matmul(x: Activation, weights: Mlp, routes: Routes | None = None) -> Activation:
-    """silu(gate(x)) * up(x), ready for the down projection."""
+def gated_matmul(
+    x: Activation, weights: Mlp, routes: Routes | None = None, quantise: bool = True
+) -> Activation:
+    """silu(gate(x)) * up(x), ready for the down projection unless `quantise` is off."""
     layer, down = weights.gate_up, weights.down
-    x, tile = _ready(x, layer), _tile(x, layer, routes, gated=True)
+    x, tile = quantised_for(x, layer), _tile(x, layer, routes, gated=True)
     values = x.values.new_empty((_rows(x, routes), down.inputs))
-    out = with_room_to_quantise(values, down)
+    out = with_room_to_quantise(values, down if quantise else None)
     if tile.kernel == "hopper" and not weights.limit:
         from rorqual.ops.matmul import hopper
 
@@ -87,7 +89,8 @@ def _tile(
     return tile if suits else portable_tile(problem, platform())
 
 
-def _ready(x: Activation, layer: Linear) -> Activation:
+def quantised_for(x: Activation, layer: Linear) -> Activation:
+    """`x` with its FP8 form, if the layer reads one."""
     if x.quantised is None and takes_fp8(layer):
         x = with_room_to_quantise(x.values, layer)
         _finish(x.values[None], x, layer)

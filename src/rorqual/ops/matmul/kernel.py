@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from rorqual.ops.batch import Activation
+from rorqual.ops.matmul import gemv
 from rorqual.ops.matmul.dispatch import gated_matmul, matmul
 from rorqual.ops.norm.kernel import norm_for_matmul
 from rorqual.ops.weights import Linear, Mlp, Norm
@@ -16,6 +17,8 @@ def linear(x: Activation, layer: Linear) -> Tensor:
 def norm_linear(
     x: Tensor, residual: Tensor | None, norm: Norm, layer: Linear
 ) -> tuple[Tensor, Tensor]:
+    if gemv.suits(x, layer):
+        return gemv.norm_gemv(x, residual, norm, layer, x.dtype)
     normed, total = norm_for_matmul(x, residual, norm, layer, keep_values=False)
     return matmul(normed, layer), total
 

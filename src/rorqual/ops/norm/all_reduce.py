@@ -81,7 +81,7 @@ def _all_reduce_add_norm(
     row = (row.to(tl.float32) + other.to(tl.float32)).to(row.dtype)
     tl.store(total + token * WIDTH + channel, row, inside)
     store_normed(
-        row, gains, eps, values, quantised, scales, scale_stride, token, channel,
+        row, row, gains, eps, values, quantised, scales, scale_stride, token, tl.arange(0, GROUPS),
         WIDTH, POWER_OF_TWO,
     )  # fmt: skip
 
