@@ -2,10 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
 
 from rorqual.ops.batch import Activation
 from rorqual.ops.checks.inputs import Inputs
 from rorqual.ops.checks.trial import FP8_ROUNDING, ROUNDING, Trial, call_trial
+from rorqual.ops.interface import Ops
+from rorqual.ops.weights import Moe, Norm
 
 
 def matrix_trials(inputs: Inputs, token_counts: Sequence[int]) -> Iterator[Trial]:
@@ -31,8 +36,14 @@ def matrix_trials(inputs: Inputs, token_counts: Sequence[int]) -> Iterator[Trial
         if moe:
             live = inputs.integers(0, 9, tokens) < 8
             yield call_trial("moe", 2 * matmul, Activation(x), moe, live)
+            if tokens == 1 and not model.v4:  # its norm also applies the router
+                yield Trial("moe", partial(_normed_moe, x, norm, moe, live), 2 * matmul)
             if model.v4 and model.v4.num_hash_layers:
                 choices = inputs.normal(9, model.n_routed_experts).topk(moe.router.top_k).indices
                 fixed = replace(moe, router=replace(moe.router, bias=None, by_token=choices.int()))
                 ids = inputs.integers(0, len(choices), tokens)
                 yield call_trial("moe", 2 * matmul, Activation(x), fixed, live, ids)
+
+
+def _normed_moe(x: Tensor, norm: Norm, layer: Moe, live: Tensor, ops: Ops) -> list[Tensor]:
+    return [ops.moe(ops.add_norm(x, None, norm, layer)[0], layer, live)]
