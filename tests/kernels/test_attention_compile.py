@@ -1,7 +1,10 @@
 """Attention, sampling and trees compile for every target, and never again once warmed up."""
 
+import subprocess
+
 import pytest
 import torch
+from triton import knobs
 
 from rorqual.bench.kernels import attention_cases
 from rorqual.bench.kernels.case import OURS
@@ -48,6 +51,16 @@ def test_no_length_or_count_needs_a_kernel_that_warming_up_missed(only_counting,
         {"contexts": [7] * 19, "chunks": [(131_072, 8192), (50_000, 65)]},
     ]
     assert compiled(target, model, warm_up + traffic) == compiled(target, model, warm_up)
+
+
+def test_hopper_overlaps_the_products_of_portable_flash_attention(monkeypatch):
+    """Where it cannot, the assembler waits after each, and only says so in a note."""
+    check = launch._check
+    monkeypatch.setattr(launch, "_check", lambda k, *a: k.__name__ == "_flash" and check(k, *a))
+    (flash,) = filter(None, compiled("sm90", QWEN3, [{"chunks": [(0, 200)]}]))
+    command = [knobs.nvidia.cuobjdump.path, "-sass", flash.kernel.metadata_group["_flash.cubin"]]
+    code = subprocess.check_output(command, text=True)
+    assert 0 < 4 * code.count("WARPGROUP.DEPBAR") <= code.count("HGMMA")
 
 
 def test_every_benchmark_case_launches(only_counting):

@@ -4,6 +4,7 @@ One program stays on each processor. One warp only loads, and two groups of four
 each. They take turns at the tensor cores, so that one's softmax runs under the other's matmuls.
 """
 
+import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -120,17 +121,18 @@ def _load(buffers, note, work, claims, q, own, shared, v):
     while job < jobs:
         head, fields = _job(work, job)
         token, first_key, count = gl.load(fields), gl.load(fields + 3), gl.load(fields + 4)
-        column = (work[2] + head) * (NOPE + SLAB)
-        _announce(freed, note, nth, job)
-        ready = _take(loaded, freed, QUERIES, nth, SLABS * q.block_type.nbytes)
-        for slab in gl.static_range(SLABS):
-            copy_tile(q, [token, column + slab * SLAB], ready, queries.index(slab))
+        query = (work[2] + head) * (NOPE + SLAB)
         for key in range(first_key, first_key + count, ROWS):
             stage, column = step % 2, head * (NOPE + DIM)
             ready = _take(loaded, freed, KEYS + stage, step // 2, SLABS * own.block_type.nbytes)
             for slab in gl.static_range(SLABS - 1):
                 copy_tile(own, [key, column + slab * SLAB], ready, keys.index(stage * SLABS + slab))
             copy_tile(shared, [key, 0], ready, keys.index(stage * SLABS + SLABS - 1))
+            if key == first_key:  # after the keys, whose buffer is free sooner
+                _announce(freed, note, nth, job)
+                ready = _take(loaded, freed, QUERIES, nth, SLABS * q.block_type.nbytes)
+                for slab in gl.static_range(SLABS):
+                    copy_tile(q, [token, query + slab * SLAB], ready, queries.index(slab))
             ready = _take(loaded, freed, VALUES + stage, step // 2, v.block_type.nbytes)
             copy_tile(v, [key, column + NOPE], ready, values.index(stage))
             step += 1
@@ -175,6 +177,8 @@ def _compute(
     row = 64 * GROUP + gl.arange(0, 64, gl.SliceLayout(1, MMA))
     nth, step = 0, 0
     job = _announced(loaded, note, nth)
+    if GROUP == 1:
+        job, nth, step = _sit_out(buffers, note, turns, work, job, nth, step)
     while job < work[1] * work[3]:
         head, fields = _job(work, job)
         token, count, first = gl.load(fields), gl.load(fields + 1), gl.load(fields + 2)
@@ -230,6 +234,31 @@ def _compute(
                 _store_rows(target, HEADS * DIM, total, count, GROUP)
         nth += 1
         job = _announced(loaded, note, nth)
+        if GROUP == 1:
+            job, nth, step = _sit_out(buffers, note, turns, work, job, nth, step)
+
+
+@gluon.jit
+def _sit_out(buffers, note, turns, work, job, nth, step):
+    """The second group only passes on its turns and buffers, until a job has queries for it."""
+    _, _, values, loaded, freed = buffers
+    fields = _job(work, job)[1]
+    while gl.load(fields + 1, job < work[1] * work[3], TILE) <= 64:
+        tl.debug_barrier()  # all its warps have read the note
+        mbarrier.arrive(freed.index(QUERIES))
+        for _tile in range(gl.cdiv(gl.load(fields + 4), values.shape[1])):
+            mbarrier.wait(turns.index(1), step & 1)
+            tl.debug_barrier()  # or a late warp could miss the turn
+            mbarrier.arrive(turns.index(0))
+            mbarrier.arrive(freed.index(KEYS + step % 2))
+            mbarrier.wait(loaded.index(VALUES + step % 2), step // 2 & 1)
+            tl.debug_barrier()
+            mbarrier.arrive(freed.index(VALUES + step % 2))
+            step += 1
+        nth += 1
+        job = _announced(loaded, note, nth)
+        fields = _job(work, job)[1]
+    return job, nth, step
 
 
 @gluon.jit

@@ -1,5 +1,6 @@
 """Flash attention for chunks, over keys gathered into a workspace."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from rorqual.ops.batch import Activation
 from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs
 from rorqual.ops.runtime.shapes import padded
 
-_MERGED = tl.constexpr(32)  # queries for each program
+_MERGED = tl.constexpr(8)  # queries for each program
+_HEADS_TOGETHER = 4
 
 
 class Gathered(NamedTuple):
@@ -69,8 +71,10 @@ def attend_chunks(
     block, tile, warps, stages = _tiles(q.shape[2], q.element_size())
     jobs = plan_jobs(work, len(heads), platform().processors)
     pieces = Pieces.empty(jobs, heads, seen.values)
+    # A few heads go together, from their longest job down, so that no long one is left for last.
+    together = math.gcd(len(heads), _HEADS_TOGETHER)
     launch(
-        _flash, (TILE.value // block * jobs.table.shape[0], len(heads)),
+        _flash, (together, TILE.value // block * jobs.table.shape[0], len(heads) // together),
         q, q.stride(0), seen.keys, seen.values, *seen.keys.stride()[:2],
         seen.shared, 0 if seen.shared is None else seen.shared.stride(0), *seen.bits,
         jobs.table, heads.start, softmax_scale * LOG2_E, *pieces, *destination(out),
@@ -105,8 +109,9 @@ def _flash(
     PDL: tl.constexpr,
 ):  # fmt: skip
     wait_for_inputs(PDL)
-    work = jobs + JOB_FIELDS * (tl.program_id(0) // (TILE // QUERIES))
-    done, head = tl.program_id(0) % (TILE // QUERIES) * QUERIES, first_head + tl.program_id(1)
+    work = jobs + JOB_FIELDS * (tl.program_id(1) // (TILE // QUERIES))
+    nth_head = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
+    done, head = tl.program_id(1) % (TILE // QUERIES) * QUERIES, first_head + nth_head
     count, first = min(tl.load(work + 1) - done, QUERIES), tl.load(work + 2) + done
     if count <= 0:
         return
@@ -122,24 +127,25 @@ def _flash(
     top, mass = tl.full([QUERIES], LOWEST, tl.float32), tl.zeros([QUERIES], tl.float32)
     total = tl.zeros([QUERIES, padded(VALUE)], tl.float32)
     end, position = min(first + count, tl.load(work + 4)), tl.load(work + 6)
-    diagonal = min((first + 1) // KEYS * KEYS, end)  # every query sees the keys before this
-    for masked in tl.static_range(2):
-        for index in range(diagonal if masked else 0, end if masked else diagonal, KEYS):
-            entry = (first_key + index) * key_stride + tl.program_id(1) // GROUP * head_stride
-            offset = lanes[:, None] * key_stride
-            key = tl.load(keys + entry + (offset + channel), channel < KEY, 0)
-            score = tl.dot(plain, key.T, input_precision="ieee")
-            if SHARED:
-                source = shared + (first_key + index) * shared_stride
-                extra = tl.load(source + (lanes[:, None] * shared_stride + turn), turn < SHARED, 0)
-                score = tl.dot(rotated, extra.T, score, input_precision="ieee")
-            value = tl.load(values + entry + (offset + output), output[None, :] < VALUE, 0)
-            visible = index + lanes[None, :] <= first + row[:, None] if masked else None
-            if bits is not None:
-                words = load_words(bits, bits_stride, token, row < count, position + index, KEYS)
-                word, bit = word_and_bit(words, lanes)
-                visible = (word & bit != 0) & visible if masked else word & bit != 0
-            top, mass, total = accumulate(score * scale, visible, value, top, mass, total)
+    # One loop: with another for the diagonal, Hopper's assembler makes each product wait in turn.
+    for index in range(0, end, KEYS):
+        entry = (first_key + index) * key_stride + nth_head // GROUP * head_stride
+        offset = lanes[:, None] * key_stride
+        key = tl.load(keys + entry + (offset + channel), channel < KEY, 0)
+        score = tl.dot(plain, key.T, input_precision="ieee")
+        if SHARED:
+            source = shared + (first_key + index) * shared_stride
+            extra = tl.load(source + (lanes[:, None] * shared_stride + turn), turn < SHARED, 0)
+            score = tl.dot(rotated, extra.T, score, input_precision="ieee")
+        value = tl.load(values + entry + (offset + output), output[None, :] < VALUE, 0)
+        if index + KEYS > first + 1:  # else every query comes after these keys
+            score = tl.where(lanes[None, :] <= first - index + row[:, None], score, -float("inf"))
+        visible = None
+        if bits is not None:
+            words = load_words(bits, bits_stride, token, row < count, position + index, KEYS)
+            word, bit = word_and_bit(words, lanes)
+            visible = word & bit != 0
+        top, mass, total = accumulate(score * scale, visible, value, top, mass, total)
     total, piece = total / tl.where(mass == 0, 1.0, mass)[:, None], tl.load(work + 5)
     if piece < 0:
         store_head(
@@ -147,7 +153,7 @@ def _flash(
             HEADS, VALUE, POWER_OF_TWO,
         )  # fmt: skip
     else:
-        at = (piece * tl.num_programs(1) + tl.program_id(1)) * TILE + done + row
+        at = (piece * tl.num_programs(0) * tl.num_programs(2) + nth_head) * TILE + done + row
         tl.store(outputs + at[:, None] * VALUE + output[None, :], total, output[None, :] < VALUE)
         tl.store(log_masses + at, top + tl.log2(mass))
 
