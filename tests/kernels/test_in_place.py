@@ -27,25 +27,28 @@ def results(inner, down, routes):
 
 def add_in_turn(inner, down, routes, out, **_):
     """What `hopper` does, where there is none."""
-    for result in results(inner, down, routes).unbind(1):
+    for result in results(inner, down, routes).unbind(1)[: PICKS - routes.shared]:
         out.values.add_(result.half())
 
 
-@pytest.fixture
-def step(device, monkeypatch):
+@pytest.fixture(params=[(0, WIDTH), (1, WIDTH), (1, 2 * WIDTH)], ids=["unshared", "shared", "wide"])
+def step(device, monkeypatch, request):
     """Tokens of sizes from 2^-30 to 2^30. The first is padding."""
     if not launch.platform().multiplies_fp8 or launch.platform().is_amd:
         pytest.skip("needs Hopper's FP8")
-    tokens, hidden = (1024, 7168) if launch.platform().has_gluon else (20, 384)
+    tokens, hidden = (1000, 7168) if launch.platform().has_gluon else (20, 384)
     if not launch.platform().has_gluon:
         monkeypatch.setattr(hopper, "matmul", add_in_turn)
     random = RandomWeights(device, fp8=torch.float8_e4m3fn)
-    experts = random.normal(tokens, 16).topk(PICKS).indices.int()
-    experts[0], experts[::3, 4] = -1, -1
+    shared, width = request.param
+    held = 16 - shared
+    experts = random.normal(tokens, held).topk(PICKS).indices.int()
+    experts[:, PICKS - shared :] = held
+    experts[0], experts[::3, 4], experts[::4, -1] = -1, -1, -1
     weights = random.normal(tokens, PICKS, dtype=torch.float32).sigmoid()
-    routes = routing.in_blocks(experts, weights, experts.new_zeros(16), 64, 16)
-    down, sizes = random.linear(16, hidden, WIDTH), torch.linspace(-30, 30, tokens, device=device)
-    values = random.normal(tokens * PICKS, WIDTH)
+    routes = routing.in_blocks(experts, weights, experts.new_zeros(16), 64, held, shared)
+    down, sizes = random.linear(16, hidden, width), torch.linspace(-30, 30, tokens, device=device)
+    values = random.normal(tokens * PICKS, width)
     inner = with_room_to_quantise(values, down)
     quantised, scale = fp8.quantise(values, down.weight.dtype)
     inner.quantised[: len(values)] = quantised

@@ -3,6 +3,9 @@
 The down projection adds each result to its token's row, in the L2 cache, in whatever order they
 come. The rows are float16 meanwhile, which has three more bits than a result stored as bfloat16.
 So that no sum overflows, each row has a unit: a power of two, from the most that it could reach.
+
+The additions bound its speed. So the last shared expert is left to the kernel that restores the
+rows, which has them in registers anyway.
 """
 
 import torch
@@ -19,6 +22,7 @@ from rorqual.ops.weights import Linear
 
 # A group's largest dot product, over half of float16's range.
 MOST_PER_GROUP = tl.constexpr(FP8_BLOCK * 448.0**2 / 2**15)
+TOKENS, OUTPUTS, STAGES = tl.constexpr(64), tl.constexpr(64), tl.constexpr(4)  # `_restore`'s tile
 
 
 def sum_in_place(inner: Activation, down: Linear, routes: Routes) -> Tensor:
@@ -36,7 +40,13 @@ def sum_in_place(inner: Activation, down: Linear, routes: Routes) -> Tensor:
         down.scale, routes.experts, routes.weights, hidden, picks, bands, groups, bucket(hidden),
     )  # fmt: skip
     hopper.matmul(folded, down, routes, Activation(sums), gated=False, adds=True)
-    launch(_restore, (tokens,), sums, units, out, hidden, bucket(hidden))
+    run = 1024 if tokens > 2048 else 256  # outputs for each program
+    launch(
+        _restore, (-(-hidden // run), -(-tokens // TOKENS.value)), sums, units, out,
+        folded.quantised, folded.scale, inner.scale.stride(0), down.weight[-1], down.scale[-1],
+        routes.experts, tokens, hidden, picks, groups if routes.shared else 0, run,
+        num_stages=STAGES.value,
+    )  # fmt: skip
     return out
 
 
@@ -52,25 +62,47 @@ def _clear(
     nth = tl.arange(0, triton.next_power_of_2(PICKS))[:, None]
     group = tl.arange(0, triton.next_power_of_2(GROUPS))[None, :]
     band = tl.arange(0, triton.next_power_of_2(BANDS))[None, :, None]
-    wait_for_inputs(PDL)
-    tl.store(sums + token * HIDDEN + channel, 0.0, channel < HIDDEN)
-    pick = token * PICKS + nth
-    expert = tl.load(experts + pick, nth < PICKS, -1)
+    pick = token * PICKS + nth  # the routes are older than the last matmul
+    expert = tl.load(experts + pick, nth < PICKS, -1, cache_modifier=".cg")
+    share = tl.load(weights + pick, expert >= 0, 0.0, cache_modifier=".cg")
     used = (expert >= 0) & (group < GROUPS)
-    at = group * scale_stride + pick
-    scale = tl.load(scales + at, used, 0.0) * tl.load(weights + pick, expert >= 0, 0.0)
     weight_scales += (expert[:, None, :] * BANDS + band) * GROUPS + group[:, None, :]
     largest = tl.max(tl.abs(tl.load(weight_scales, used[:, None, :] & (band < BANDS), 0.0)), 1)
+    wait_for_inputs(PDL)
+    tl.store(sums + token * HIDDEN + channel, 0.0, channel < HIDDEN)
+    at = group * scale_stride + pick
+    scale = tl.load(scales + at, used, 0.0) * share
     least = tl.maximum(tl.sum(tl.abs(scale) * largest) * MOST_PER_GROUP, 1e-30)
     unit = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
     tl.store(folded + at, scale / unit, used)
     tl.store(units + token, unit)
 
 
-@triton.jit
-def _restore(sums, units, out, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr):
+@triton.jit(do_not_specialize=["tokens"])
+def _restore(
+    sums, units, out, x, x_scale, x_scale_stride, weight, weight_scale, experts, tokens,
+    HIDDEN: tl.constexpr, PICKS: tl.constexpr, GROUPS: tl.constexpr, RUN: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """Also adds each token's last pick, from `x` and one expert's `weight`, unless GROUPS is 0."""
     start_next(PDL)
-    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.program_id(1).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)
+    start, pick, exists = tl.program_id(0) * RUN, token * PICKS + PICKS - 1, token < tokens
+    channel, nth = tl.arange(0, 128)[None, :], tl.arange(0, OUTPUTS)
     wait_for_inputs(PDL)
-    row = tl.load(sums + token * HIDDEN + channel, channel < HIDDEN).to(tl.float32)
-    tl.store(out + token * HIDDEN + channel, row * tl.load(units + token), channel < HIDDEN)
+    used = tl.load(experts + pick, exists, -1) >= 0
+    unit = tl.load(units + token, exists)[:, None]
+    values, scales = (), ()
+    for group in tl.static_range(GROUPS):
+        line = x + (pick[:, None] * GROUPS + group) * 128
+        values += (tl.load(line + channel, used[:, None], 0.0),)  # type: ignore[assignment]
+        by_token = tl.load(x_scale + group * x_scale_stride + pick, used, 0.0)
+        scales += (by_token,)  # type: ignore[assignment]
+    for first in tl.range(start, tl.minimum(start + RUN, HIDDEN), OUTPUTS, num_stages=STAGES):
+        at = token[:, None] * HIDDEN + nth[None, :] + tl.multiple_of(first, OUTPUTS)
+        total = tl.load(sums + at, exists[:, None]).to(tl.float32)
+        for group in tl.static_range(GROUPS):
+            b = tl.load(weight + ((first + nth[:, None]) * GROUPS + group) * 128 + channel)
+            scale = tl.load(weight_scale + first // 128 * GROUPS + group) * scales[group]
+            total += tl.dot(values[group], b.T) * scale[:, None]
+        tl.store(out + at, total * unit, exists[:, None])

@@ -32,7 +32,8 @@ class Routes(NamedTuple):
     shared: int  # how many experts, at the end of the stack, every token picks
     order: Tensor | None = None  # [blocks, block]: picks
     blocks: Tensor | None = None  # [blocks, 2]: the expert, and how many picks; the empty come last
-    filled: Tensor | None = None  # [1]: how many blocks are not empty
+    # [2]: how many blocks are not empty, and how many of the first are the last shared expert's
+    filled: Tensor | None = None
 
 
 def route(
@@ -44,10 +45,16 @@ def route(
 ) -> Routes:
     """`logits` is float32 [splits, tokens, routed experts], still to be summed."""
     stack, (_, tokens, routed) = len(layer.held) + layer.shared, logits.shape
-    counts = logits.new_empty(bucket(stack), dtype=torch.int32) if is_sorted(tokens) else None
+    counts = _new_counts(logits, stack, tokens) if is_sorted(tokens) else None
     each = bucket(tokens) * layer.router.top_k / routed
     picks = choose(logits, layer, live, counts, token_ids)
     return in_blocks(*picks, counts, each, len(layer.held), layer.shared, in_place)
+
+
+def _new_counts(like: Tensor, stack: int, tokens: int) -> Tensor:
+    """With many tokens each count has a cache line, since the atomics on one line take turns."""
+    apart = 32 if tokens > 1024 else 1
+    return like.new_empty((bucket(stack), apart), dtype=torch.int32)[:, 0]
 
 
 def is_sorted(tokens: int) -> bool:
@@ -76,7 +83,8 @@ def choose(
         router.scale, layer.held.start, len(layer.held),
         layer.shared_tokens.index, parts,
         splits, groups, routed // groups, router.top_groups, router.top_k, layer.shared,
-        router.sigmoid, router.root_softplus, router.normalise, bucket(stack), num_warps=1,
+        router.sigmoid, router.root_softplus, router.normalise, bucket(stack),
+        0 if counts is None else counts.stride(0), num_warps=1,
     )  # fmt: skip
     return experts, weights
 
@@ -116,12 +124,13 @@ def _sort(routes: Routes, counts: Tensor, stack: int) -> Routes:
     most = min(picks, (picks + stack * (block - 1)) // block)
     places = torch.empty_like(experts)
     order, blocks = experts.new_empty((most, block)), experts.new_empty((most, 2))
-    filled = experts.new_empty(1)
+    filled = experts.new_empty(2)
     grid = (-(-picks // PICKS_AT_ONCE),)
-    launch(_count, grid, experts, counts, places, picks, PICKS_AT_ONCE)
+    launch(_count, grid, experts, counts, places, picks, counts.stride(0), PICKS_AT_ONCE)
     launch(
         _place, (grid[0] + -(-most // 16),), experts, counts, places, order, blocks, filled,
-        picks, most, block, counts.shape[0], PICKS_AT_ONCE,
+        picks, most, stack - 1 if routes.shared else -1,
+        block, len(counts), counts.stride(0), PICKS_AT_ONCE,
     )  # fmt: skip
     return routes._replace(order=order, blocks=blocks, filled=filled)
 
@@ -158,7 +167,7 @@ def _choose(
     SPLITS: tl.constexpr, GROUPS: tl.constexpr, GROUP_SIZE: tl.constexpr,
     TOP_GROUPS: tl.constexpr, TOP_K: tl.constexpr, SHARED: tl.constexpr,
     SIGMOID: tl.constexpr, ROOT_SOFTPLUS: tl.constexpr, NORMALISE: tl.constexpr,
-    COUNTS: tl.constexpr, PDL: tl.constexpr,
+    COUNTS: tl.constexpr, APART: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     start_next(PDL)
     token, tokens = tl.program_id(0), tl.num_programs(0)
@@ -214,23 +223,26 @@ def _choose(
     tl.store(weights + at, tl.where(is_routed, weight * scale, 1), pick < TOP_K + SHARED)
     if counts is not None:  # the first program clears them for `_count`
         index = tl.arange(0, COUNTS)
-        tl.store(counts + index, 0, token * COUNTS + index < COUNTS)
+        tl.store(counts + index * APART, 0, token * COUNTS + index < COUNTS)
 
 
 @triton.jit(do_not_specialize=["picks"])
-def _count(experts, counts, places, picks, PICKS: tl.constexpr, PDL: tl.constexpr):
+def _count(
+    experts, counts, places, picks, APART: tl.constexpr, PICKS: tl.constexpr, PDL: tl.constexpr
+):
     start_next(PDL)
     wait_for_inputs(PDL)
     pick = tl.program_id(0) * PICKS + tl.arange(0, PICKS)
     expert = tl.load(experts + pick, pick < picks, -1)
-    place = tl.atomic_add(counts + expert, 1, expert >= 0, sem="relaxed")
+    place = tl.atomic_add(counts + expert * APART, 1, expert >= 0, sem="relaxed")
     tl.store(places + pick, place, expert >= 0)
 
 
-@triton.jit(do_not_specialize=["picks", "most"])
+@triton.jit(do_not_specialize=["picks", "most", "last_shared"])
 def _place(
-    experts, counts, places, order, blocks, filled, picks, most,
-    BLOCK: tl.constexpr, COUNTS: tl.constexpr, PICKS: tl.constexpr, PDL: tl.constexpr,
+    experts, counts, places, order, blocks, filled, picks, most, last_shared,
+    BLOCK: tl.constexpr, COUNTS: tl.constexpr, APART: tl.constexpr, PICKS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """The first programs fill `order`, and the rest `blocks`.
 
@@ -239,7 +251,7 @@ def _place(
     """
     start_next(PDL)
     wait_for_inputs(PDL)
-    count = tl.load(counts + (COUNTS - 1 - tl.arange(0, COUNTS)))
+    count = tl.load(counts + (COUNTS - 1 - tl.arange(0, COUNTS)) * APART)
     needed = tl.cdiv(count, BLOCK)
     end = tl.cumsum(needed)
     past_picks = tl.program_id(0) - tl.cdiv(picks, PICKS)
@@ -256,3 +268,5 @@ def _place(
         tl.store(blocks + 2 * block, COUNTS - 1 - owner, block < most)
         tl.store(blocks + 2 * block + 1, tl.minimum(tl.maximum(left, 0), BLOCK), block < most)
         tl.store(filled, tl.max(end), past_picks == 0)
+        shared_picks = tl.load(counts + last_shared * APART, last_shared >= 0, 0)
+        tl.store(filled + 1, tl.cdiv(shared_picks, BLOCK), past_picks == 0)
