@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rorqual.cli import doctor
+from rorqual.cli import compile_target, doctor
 from rorqual.cli.main import main
 from rorqual.config.gpus import TARGETS
 from tests.cli.launch_lines import flags_of
@@ -39,7 +39,7 @@ def test_overflowing_shared_memory_is_a_failure(monkeypatch, capsys):
         return check(kernel, build, replace(target, shared_memory=1024))
 
     monkeypatch.setattr(launch, "_check", with_less_room)
-    monkeypatch.setattr(doctor, "_compile_apart", doctor.compile_for)
+    monkeypatch.setattr(doctor, "compile_apart", compile_target.compile_for)
     assert main(flags) == 1
     assert re.search(r"FAILED: needs \d+ bytes of shared memory", capsys.readouterr().out)
 
@@ -61,7 +61,7 @@ def test_deterministic_inference_compiles_its_own_kernels(monkeypatch):
         return launch.CompileReport(kernel.__name__, 0, None)
 
     monkeypatch.setattr(launch, "_check", note_target)
-    monkeypatch.setattr(doctor, "_compile_apart", doctor.compile_for)
+    monkeypatch.setattr(doctor, "compile_apart", compile_target.compile_for)
     try:
         assert main([*flags, "--enable-deterministic-inference"]) == 0
     finally:

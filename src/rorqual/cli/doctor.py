@@ -2,14 +2,12 @@
 
 import argparse
 import asyncio
-import multiprocessing
 import platform as python
-import sys
-from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
 from pathlib import Path
 
+from rorqual.cli.compile_target import compile_apart
 from rorqual.cli.flags import add_serve_flags, api_key_from, at_least, deployment_on_paper
 from rorqual.config.deployment import Deployment
 from rorqual.config.gpus import TARGETS
@@ -63,7 +61,11 @@ def run(args: argparse.Namespace) -> int:
         report_dry_run(deployment, args.prompt_tokens, args.output)
         return 0
     if args.target:
-        passed = [_compile_apart(target, deployment) for target in args.target]
+        if not find_spec("triton"):
+            raise ConfigError(
+                "--target needs Triton, which torch's CPU builds lack: pip install triton"
+            )
+        passed = [compile_apart(target, deployment) for target in args.target]
     else:
         passed = [_check_this_device(deployment)]
     return 0 if all(passed) else 1
@@ -108,61 +110,17 @@ def _check_determinism(args: argparse.Namespace) -> bool:
     return not difference
 
 
-def _compile_apart(target: str, deployment: Deployment) -> bool:
-    """In a process of its own, since Triton 3.6 keeps the FP8 casts of its first AMD target."""
-    if not find_spec("triton"):
-        raise ConfigError(
-            "--target needs Triton, which torch's CPU builds lack: pip install triton"
-        )
-    sys.stdout.flush()
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(compile_for, target, deployment).result()
-
-
-def compile_for(target: str, deployment: Deployment) -> bool:
-    from rorqual.ops.kernel_ops import KernelOps
-    from rorqual.ops.runtime.launch import CompileReport, compile_only, keep_batch_invariant
-    from rorqual.ops.runtime.machine_code import flaws, matrix_instructions
-    from rorqual.ops.runtime.platform import Platform
-    from rorqual.parallel.comm import Comm
-    from rorqual.runner.startup.warmup import trace_warmup
-
-    platform, layout = Platform.named(target), deployment.layout
-    print(f"\nCompiling for {target}, with {platform.shared_memory} bytes of shared memory")
-    keep_batch_invariant(deployment.config.enable_deterministic_inference)
-    with compile_only(platform) as compiled:
-        # Where shares are uneven, the first rank's is rounded down and the last's up.
-        for index in sorted({0, layout.ranks - 1}):
-            trace_warmup(deployment, Comm.unconnected(layout.rank(index)), KernelOps(), platform)
-
-    kernels: dict[str, list[CompileReport]] = {}
-    for variant in compiled:
-        kernels.setdefault(variant.name, []).append(variant)
-    print(f"  {'kernel':<32}{'variants':>9}{'most shared':>13}  matrix instructions")
-    for name, variants in sorted(kernels.items()):
-        built = [variant.kernel for variant in variants if variant.kernel]
-        used = " ".join(sorted({each for kernel in built for each in matrix_instructions(kernel)}))
-        most = max(variant.shared_memory for variant in variants)
-        print(f"  {name:<32}{len(variants):>9}{most:>13}  {used}".rstrip())
-        for flaw in dict.fromkeys(flaw for kernel in built for flaw in flaws(kernel)):
-            print(f"    SLOW: {flaw}")
-        for error in dict.fromkeys(variant.error for variant in variants if variant.error):
-            print(f"    FAILED: {error}")
-    failed = sum(variant.error is not None for variant in compiled)
-    print(f"{target}: {len(compiled) - failed} of {len(compiled)} variants compile and fit")
-    return not failed
-
-
 def _check_this_device(deployment: Deployment) -> bool:
     from rorqual.ops.checks.suite import check_ops
     from rorqual.ops.runtime.platform import Platform
     from rorqual.runner.startup.layout_advice import heaviest_share
-    from rorqual.runner.startup.start import pick_device
+    from rorqual.runner.startup.start import bind_ops, pick_device
 
     # One GPU can stand for any rank, so the others need not be there.
     device = pick_device(deployment.config, 0)
     if device.type != "cuda":
         raise ConfigError("there is no GPU to check; --target compiles for one that is elsewhere")
+    bind_ops(deployment, device)  # deterministic inference has kernels of its own
     platform = Platform.of(device)
     model = heaviest_share(deployment, platform)
     print(f"\nKernels against their PyTorch twins, on {platform.name} in {model.dtype}")
