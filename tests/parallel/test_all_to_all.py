@@ -152,7 +152,7 @@ def test_no_graph_holds_a_pass_that_waits_for_the_routing(ranks, shape):
     deployment = v3(ranks, **fixed_tree(shape))
     tree, most = deployment.tree, deployment.layout.all_to_all.padded_tokens
     buckets = Buckets(deployment, capacity_for(deployment, 1 << 20)).all
-    sizes = [max(tokens, trees * tree.nodes, trees * tree.topk) for trees, tokens in buckets]
+    sizes = [max(each.tokens, each.trees * max(tree.nodes, tree.topk)) for each in buckets]
     assert most / 2 < max(sizes) <= most
     assert uses_graphs(deployment)
     assert not uses_graphs(v3(ranks, deepep_mode="normal"))

@@ -63,7 +63,10 @@ def all_trials(inputs: Inputs) -> Iterator[Trial]:
 
 
 def _attention_trials(inputs: Inputs) -> Iterator[Trial]:
-    if inputs.model.family.attention != "sparse_mla":
+    from rorqual.ops.runtime.launch import platform  # needs Triton
+
+    # A server that launches no bundles must not be refused for them.
+    if inputs.model.family.attention != "sparse_mla" and not platform().invariant:
         bundled = inputs.batch([9, 200, 128, 333, None, None], nodes=4, bundles=[Bundle(1, 3, 2)])
         yield attention_trial(inputs, *bundled)
     for batch, cache in (
