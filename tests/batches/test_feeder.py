@@ -1,3 +1,4 @@
+import asyncio
 import shutil
 import time
 
@@ -8,6 +9,7 @@ from rorqual.batches import feeder, objects, slots
 from rorqual.batches.objects import DAY
 from rorqual.config.deployment import Deployment
 from rorqual.config.options import Config
+from rorqual.server.batch_routes import BatchService
 from tests.batches.client import (
     answers,
     connect,
@@ -102,6 +104,20 @@ def test_a_batch_made_while_the_model_loads_waits_for_it(store):
         assert not model.started
         model.state = "ready"
         assert answers(client, wait(client, batch)) == echoed(3)
+
+
+def test_a_stop_just_as_the_feeders_poll_times_out_is_not_lost(store):
+    deployment = Deployment.resolve(Config(model_path=str(POCKET), file_storage_path=str(store)))
+    model = Model()
+
+    async def stop_at_the_timeout():
+        service = BatchService(deployment, "scripted", model.run_line, model.status)
+        async with asyncio.timeout(60), service.running():
+            while not service._task.cancelling():
+                await asyncio.sleep(0)
+        return service._task
+
+    assert asyncio.run(stop_at_the_timeout()).cancelled()
 
 
 def test_a_batch_cancelled_before_it_is_checked_still_accounts_for_every_line(store):

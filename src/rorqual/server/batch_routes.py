@@ -86,6 +86,7 @@ class BatchService:
         self._unavailable = ""
         self._tried_opening = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
+        self._stopped = False
 
         self.router = router = APIRouter(prefix="/v1")
         router.post("/files")(self.upload_file)
@@ -111,7 +112,9 @@ class BatchService:
 
     def stop(self) -> None:
         """Drops the lines in flight, for the next server to run. The routes go on working."""
-        if self._task and not self._task.cancelling():
+        # Only once, or its last save is cut short. `cancelling()` would count its own timeouts.
+        if self._task and not self._stopped:
+            self._stopped = True
             self._task.cancel()
         self._tried_opening.set()
 
