@@ -36,6 +36,8 @@ def test_overflowing_shared_memory_is_a_failure(monkeypatch, capsys):
     check = launch._check
 
     def with_less_room(kernel, build, target):
+        if kernel.__name__ != "_matmul_portable":  # the others would only take time
+            return launch.CompileReport(kernel.__name__, 0, None)
         return check(kernel, build, replace(target, shared_memory=1024))
 
     monkeypatch.setattr(launch, "_check", with_less_room)

@@ -25,6 +25,8 @@ SMALL = {
     "mla": (ODD_MLA, torch.float32),
     "qwen3": (dense("Qwen3", 6, 2, 48), torch.float32),
 }
+# Long chunks of Qwen3 take the interpreter a program for each token and head.
+FOR_LONG_CHUNKS = ["mla", pytest.param("qwen3", marks=pytest.mark.slow)]
 STEPS = {
     "one": {"contexts": [300]},
     "uneven": {"contexts": [0, 64, None, 700, 1, 63], "nodes": 3, "page_size": 5},
@@ -57,20 +59,22 @@ def test_fp8_weights_and_output(device, step):
     check(inputs_for(POCKET_R1, device, torch.bfloat16), **STEPS[step])
 
 
-@pytest.mark.parametrize("step", ["uneven", "mixed", "bundles"])
+@pytest.mark.parametrize(
+    "step", ["uneven", "bundles", pytest.param("mixed", marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("family", SMALL)
 def test_fp8_cache(device, family, step):
     check(inputs_for(SMALL[family][0], device, torch.bfloat16, fp8_cache=True), **STEPS[step])
 
 
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize("family", FOR_LONG_CHUNKS)
 def test_short_chunks_on_long_prefixes_attend_as_chains(device, family, monkeypatch):
     monkeypatch.setattr(passes, "_gather", None)
     inputs = inputs_for(SMALL[family][0], device)
     check(inputs, contexts=[9], chunks=[(200, 1), (70, 22), (0, 3), (130, 45)])
 
 
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize("family", FOR_LONG_CHUNKS)
 def test_few_queries_on_a_long_prefix_are_cut_into_pieces(device, family, monkeypatch):
     monkeypatch.setattr(passes, "_piece_tiles", lambda *_: 2)
     check(inputs_for(SMALL[family][0], device), chunks=[(0, 129), (500, 141)])
@@ -118,7 +122,7 @@ def test_write_latent(device):
     assert_matches(write_trial(inputs, *inputs.batch([9, None], 2, [(5, 3)])))
 
 
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize("family", FOR_LONG_CHUNKS)
 def test_prefixes_too_long_for_the_workspace(device, family, monkeypatch):
     monkeypatch.setattr(passes, "WORKSPACE_BYTES", 300_000)
     check(inputs_for(SMALL[family][0], device), chunks=[(0, 66), (5, 20), (300, 9), (700, 3)])

@@ -28,7 +28,14 @@ def compiled(target, counts):
     return report
 
 
-@pytest.mark.parametrize("target", ["sm80", "sm90", "sm100", "gfx942", "gfx950"])
+@pytest.mark.parametrize(
+    "target",
+    [
+        "sm90",
+        "gfx942",
+        *(pytest.param(target, marks=pytest.mark.slow) for target in ("sm80", "sm100", "gfx950")),
+    ],
+)
 def test_a_v3_layer_compiles_and_fits(target):
     report = compiled(target, [1, 4096])
     assert len(report) > 10

@@ -34,7 +34,7 @@ def test_up_to_index_topk_tokens_it_is_dense_mla_and_beyond_it_is_not(plain):
     assert logprobs(reply)[dense:] != pytest.approx(golden["logprobs"][dense:TOKENS], abs=0.1)
 
 
-@pytest.mark.parametrize("shape", ["3/1/4", "3/2/6"])
+@pytest.mark.parametrize("shape", ["3/2/6", pytest.param("3/1/4", marks=pytest.mark.slow)])
 def test_drafts_chunks_and_preemption_change_nothing(sparse_folder, plain, shape):
     tight = {"max_total_tokens": 200, "page_size": 4, "chunked_prefill_size": 20}
     tight["schedule_conservativeness"] = 0

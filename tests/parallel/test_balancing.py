@@ -64,6 +64,7 @@ def test_the_load_evens_out_and_follows_the_traffic_but_the_results_stay(by_pick
             assert topic[0] > 2 and topic[-1] < 1.3
 
 
+@pytest.mark.slow
 def test_a_rank_killed_while_it_is_sent_an_expert_changes_no_token(tmp_path):
     flags = "--device cpu --tp 2 --enable-eplb --eplb-rebalance-num-iterations 3"
     flags += " --context-length 512 --standby-workers off"

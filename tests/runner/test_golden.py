@@ -83,7 +83,7 @@ def test_preempted(shape, cache, rows):
     assert all(reply.preemptions for reply in check(engine, rows))
 
 
-@pytest.mark.parametrize("steps", [1, 2, 3])
+@pytest.mark.parametrize("steps", [*(pytest.param(n, marks=SLOW) for n in (1, 2)), 3])
 @SOME_THEN_THE_REST
 def test_verify_counts(steps, rows):
     replies = check(LocalEngine(**fixed_tree(f"{steps}/1/{steps + 1}")), rows)
@@ -92,7 +92,7 @@ def test_verify_counts(steps, rows):
 
 
 @pytest.mark.parametrize("cache", [True, False])
-@pytest.mark.parametrize("chunk", [16, -1])
+@pytest.mark.parametrize("chunk", [16, pytest.param(-1, marks=SLOW)])
 def test_one_prompt_twice(cache, chunk):
     engine = LocalEngine(disable_radix_cache=not cache, chunked_prefill_size=chunk)
     [first], [second] = (check(engine, [GOLDEN["math-0"]]) for _ in range(2))

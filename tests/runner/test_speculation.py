@@ -40,7 +40,14 @@ def replies(shape, page_size=16, draft=None):
 
 
 @pytest.mark.parametrize(
-    "shape, page_size", [("1/1/2", 16), ("3/1/4", 1), ("2/2/4", 3), ("2/4/4", 64), ("5/4/16", 4)]
+    "shape, page_size",
+    [
+        ("3/1/4", 1),
+        ("2/2/4", 3),
+        ("5/4/16", 4),
+        pytest.param("1/1/2", 16, marks=pytest.mark.slow),
+        pytest.param("2/4/4", 64, marks=pytest.mark.slow),
+    ],
 )
 def test_drafts_change_no_token(shape, page_size):
     drafted = replies(shape, page_size)
@@ -90,7 +97,7 @@ def check_drafts(engine, row):
 WITH_DRAFTS = [row for row in GOLDEN.values() if "top5_logprobs" in row["mtp"]]
 
 
-@pytest.mark.parametrize("chunk", [2048, 16])
+@pytest.mark.parametrize("chunk", [16, pytest.param(2048, marks=pytest.mark.slow)])
 def test_draft_logprobs_cold_and_chunked(chunk):
     engine = spied_engine(chunked_prefill_size=chunk, disable_radix_cache=True)
     for row in WITH_DRAFTS:

@@ -3,7 +3,7 @@
 import math
 import random
 from collections import defaultdict, deque
-from itertools import product
+from itertools import accumulate, product
 
 import msgspec
 import numpy as np
@@ -106,13 +106,18 @@ class Device:
         assert page != NULL_PAGE
         return space, page, index % self.page_size
 
-    def entry(self, row, index):
-        return hash((self.salts[row], *self.tokens[row][: index + 1 + self.lookahead]))
+    def entries(self, row):
+        """Each stands for the salt and every token up to its own, or with MTP the next."""
+        hashes = [
+            *accumulate(self.tokens[row], lambda *pair: hash(pair), initial=hash(self.salts[row]))
+        ]
+        return [*hashes, hashes[-1]][1 + self.lookahead :]
 
     def check(self, row, length):
+        entries = self.entries(row)
         for space, window in enumerate(self.windows):
             for index in range(max(length - window, 0), length):
-                assert self.cache[self.slot(space, row, index)] == self.entry(row, index)
+                assert self.cache[self.slot(space, row, index)] == entries[index]
 
     def check_bundles(self, bundles, trees, shape):
         free_from, queries = 0, self.simulation.capacity.queries_per_key * shape.nodes
@@ -124,8 +129,9 @@ class Device:
             assert len({tuple(self.pages[row][0, i] for i in range(pages)) for row in rows}) == 1
 
     def write(self, row, start, stop, entry=None):
+        entries = self.entries(row)
         for space, index in product(range(len(self.windows)), range(start, stop)):
-            self.cache[self.slot(space, row, index)] = entry or self.entry(row, index)
+            self.cache[self.slot(space, row, index)] = entry or entries[index]
 
     def emit(self, row, most):
         if self.tokens[row][-1] == POISON:

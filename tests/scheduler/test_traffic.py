@@ -56,7 +56,11 @@ def test_at_512_rows_with_arrivals_steps_are_graphed_and_drafts_adapt(draft_shar
 
 @pytest.mark.parametrize(
     "gpu, options",
-    [(Gpu(), {}), (Gpu(slowness=2), {}), (Gpu(layers=61, heads=128), {**DP, "rows": 256})],
+    [
+        (Gpu(), {}),
+        (Gpu(slowness=2), {}),
+        pytest.param(Gpu(layers=61, heads=128), {**DP, "rows": 256}, marks=pytest.mark.slow),
+    ],
     ids=["h100", "slower", "dp-attention"],
 )
 def test_no_stream_waits_250_ms_behind_a_128k_prompt(gpu, options):
@@ -97,7 +101,9 @@ def test_prompts_advance_under_a_target_that_decoding_alone_misses():
     assert len(stream.gaps) < 100
 
 
-@pytest.mark.parametrize("max_tokens", [None, 100_000], ids=["stated", "unknown"])
+@pytest.mark.parametrize(
+    "max_tokens", [pytest.param(None, marks=pytest.mark.slow), 100_000], ids=["stated", "unknown"]
+)
 def test_long_replies_in_a_tight_pool_are_seldom_prefilled_again(max_tokens):
     traffic = Traffic(tokens=809_664, acceptance=1, **fixed_tree("63/1/64"))  # for fewer steps
     for length in traffic.rng.integers(2000, 14_000, 1000).tolist():
