@@ -1,6 +1,7 @@
 """Real servers for tests, each on a free port and gone afterwards."""
 
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -19,11 +20,17 @@ PATIENCE = 400  # seconds; a start takes a few, unless the machine is very busy
 HTTP = httpx.Client(timeout=PATIENCE, headers={"Connection": "close"})  # a new one takes 20 ms
 # OpenMP's threads spin while they wait for each other, which is very slow on a busy machine.
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_turns = itertools.count(os.getpid())
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """Below those that the system hands out, or it could be taken before its server has started.
+    Each of pytest's workers has a range of its own, and the next port up is left free too."""
+    while True:
+        port = 20_000 + _WORKER % 20 * 500 + next(_turns) % 250 * 2
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def eventually(condition, seconds=PATIENCE):

@@ -110,7 +110,9 @@ def test_responses_are_counted_by_route_and_status(tmp_path):
             ("other", "other", "404"): 2,
         }
         gaps = "sglang:inter_token_latency_seconds_bucket"
-        assert [s.value for s in samples(client) if s.name == gaps] == [0, 5, 5]
+        within = {float(s.labels["le"]): s.value for s in samples(client) if s.name == gaps}
+        # The first bucket holds any tokens that came in one delta with the reply's first.
+        assert list(within) == [1e-9, 1e6, float("inf")] and within[1e6] == 5
         assert value(client, "sglang:prompt_tokens_histogram_sum") == 2
         assert value(client, "sglang:generation_tokens_histogram_sum") == 6
 
