@@ -203,10 +203,22 @@ def long_prompt(device: Device, scale: float) -> Figures:
     streams = [traffic.send(scaled(500, scale), 1000, temperature=1.5) for _ in range(16)]
     traffic.run(until=lambda: all(stream.tokens > 20 for stream in streams))
     long = traffic.send(scaled(131_072, scale), 1, temperature=0)
-    began = time.perf_counter()
+    began, earlier = time.perf_counter(), traffic.prefilled
     for stream in streams:
         stream.times = [began]
-    traffic.run(until=lambda: long.tokens)
+    steps = []
+    while not long.tokens:
+        # A gap beyond its step's time is the host's doing; a long step is the cost model's.
+        before, heard = traffic.run(until=lambda: True), len(streams[0].times)
+        after = traffic.run(until=lambda heard=heard: len(streams[0].times) > heard)
+        steps.append(
+            {
+                "gap_ms": round(1e3 * (streams[0].times[-1] - streams[0].times[-2])),
+                "device_ms": round(1e3 * (after.step_seconds_total - before.step_seconds_total)),
+                "graphed": after.graphed_steps_total > before.graphed_steps_total,
+                "planned_tokens": traffic.prefilled - earlier,
+            }
+        )
     assert traffic.ended == 1, "a stream ended before the prompt did"
     traffic.close()
     longest = max(b - a for stream in streams for a, b in pairwise(stream.times))
@@ -214,6 +226,7 @@ def long_prompt(device: Device, scale: float) -> Figures:
         "met": longest <= 0.25,
         "longest_gap_ms": round(1e3 * longest, 1),
         "first_token_s": round(long.times[0] - began, 2),
+        "steps": steps,
     }
 
 
