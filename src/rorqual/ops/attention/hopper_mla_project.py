@@ -117,7 +117,8 @@ def _fetch(stage, sources, split):
     output, log_mass, beyond = _locate(sources[0], split)
     if len(sources) > 1:
         later_output, later_mass, further = _locate(sources[1], beyond)
-        output = gl.where(beyond < 0, output, later_output)
+        # Triton 3.9 loses the alignment in choosing between two tensors.
+        output = gl.multiple_of(gl.where(beyond < 0, output, later_output), [16])
         log_mass, beyond = gl.where(beyond < 0, log_mass, later_mass), further
     entry, exists = output[:, None], beyond < 0
     channel = gl.arange(0, RANK, gl.SliceLayout(0, entry.type.layout))
