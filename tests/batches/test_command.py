@@ -24,6 +24,7 @@ def read(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes(tmp_path, capsys):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     content = jsonl([*(row["request"] for row in ROWS), {"prompt": []}]).decode()

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -27,6 +28,7 @@ SMALL = {
 }
 # Long chunks of Qwen3 take the interpreter a program for each token and head.
 FOR_LONG_CHUNKS = ["mla", pytest.param("qwen3", marks=pytest.mark.slow)]
+SLOW_CASES = {("qwen3", "wide"), ("qwen3", "chunks")}
 STEPS = {
     "one": {"contexts": [300]},
     "uneven": {"contexts": [0, 64, None, 700, 1, 63], "nodes": 3, "page_size": 5},
@@ -47,8 +49,13 @@ def check(inputs, **step):
     assert_matches(attention_trial(inputs, *inputs.batch(**step)))
 
 
-@pytest.mark.parametrize("step", STEPS)
-@pytest.mark.parametrize("family", SMALL)
+@pytest.mark.parametrize(
+    ("family", "step"),
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * (case in SLOW_CASES))
+        for case in product(SMALL, STEPS)
+    ],
+)
 def test_attention_equals_its_twin(device, family, step):
     model, dtype = SMALL[family]
     check(inputs_for(model, device, dtype), **STEPS[step])

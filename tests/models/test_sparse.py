@@ -58,6 +58,7 @@ def test_selections_pass_between_the_pieces_of_a_graph(sparse_folder, plain):
     assert engine.scheduler.stats()[0].graphed_steps_total >= 4
 
 
+@pytest.mark.slow
 def test_draft_trees_change_nothing_with_an_fp8_cache(sparse_folder, plain):
     options = SMALL | {"kv_cache_dtype": "fp8_e4m3"}
     expected = together(LocalEngine(sparse_folder, **options, **fixed_tree(None)))

@@ -23,6 +23,7 @@ def test_every_tree_goes_to_one_rank_and_no_rank_is_idle(ranks):
             assert not any(share % 4 for share in shares[:-1])
 
 
+@pytest.mark.slow
 def test_a_full_batch_gets_the_tokens_that_each_request_gets_in_a_small_one():
     """Thirteen requests make uneven shares, with grammars, thinking budgets and seeds in each."""
     kinds = [

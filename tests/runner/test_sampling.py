@@ -47,6 +47,7 @@ def test_tokens_follow_the_models_distribution(engine, filters):
     assert chisquare(observed, wanted).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_later_tokens_are_distributed_as_without_drafts(engine):
     def counts(engine, seeds):
         ids = [engine.submit(PROMPT[:2], 4, temperature=1.0, seed=seed) for seed in seeds]

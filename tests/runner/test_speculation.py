@@ -158,10 +158,8 @@ def test_draft_logprobs_after_fifty_steps_without_drafts():
     assert check_drafts(engine, row).tokens == prompt[-50:] + row["output_token_ids"][:16]
 
 
-@pytest.mark.parametrize(
-    "temperature, with_greedy_drafts",
-    [(1.0, 1.80), pytest.param(0.6, 2.66, marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature, with_greedy_drafts", [(1.0, 1.80), (0.6, 2.66)])
 def test_drafts_that_share_the_noise_are_accepted_more(temperature, with_greedy_drafts):
     from tokenizers import Tokenizer
 
