@@ -5,6 +5,7 @@ import logging
 import re
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
@@ -92,8 +93,12 @@ def test_the_log_may_be_json_and_hold_bodies(tmp_path, capsys):
 
 def test_responses_are_counted_by_route_and_status(tmp_path):
     with scripted(tmp_path, bucket_inter_token_latency=[1e-9, 1e6]) as server:
-        client = server.client
-        client.ask(TEXT, prompt=[5, 6], max_tokens=6)
+        client, server.backend.hold_after = server.client, 1
+        with ThreadPoolExecutor(1) as thread:  # tokens that came with the first would have no gap
+            reply = thread.submit(client.ask, TEXT, prompt=[5, 6], max_tokens=6)
+            eventually(lambda: value(client, "sglang:time_to_first_token_seconds_count"))
+            server.backend.hold_after = None
+            reply.result()
         for number in range(2):
             client.refusal(TEXT)
             client.get(f"/v1/files/file-{number}")
@@ -110,9 +115,7 @@ def test_responses_are_counted_by_route_and_status(tmp_path):
             ("other", "other", "404"): 2,
         }
         gaps = "sglang:inter_token_latency_seconds_bucket"
-        within = {float(s.labels["le"]): s.value for s in samples(client) if s.name == gaps}
-        # The first bucket holds any tokens that came in one delta with the reply's first.
-        assert list(within) == [1e-9, 1e6, float("inf")] and within[1e6] == 5
+        assert [s.value for s in samples(client) if s.name == gaps] == [0, 5, 5]
         assert value(client, "sglang:prompt_tokens_histogram_sum") == 2
         assert value(client, "sglang:generation_tokens_histogram_sum") == 6
 

@@ -62,9 +62,7 @@ def compiled(target, steps, by_pick=False):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("by_pick", [False, True])
-@pytest.mark.parametrize(
-    "target", ["sm80", "sm90", "sm100", "gfx942", pytest.param("gfx950", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("target", ["sm80", "sm90", "sm100", "gfx942", "gfx950"])
 def test_they_compile_and_fit(target, by_pick, monkeypatch):
     monkeypatch.setattr(launch, "_invariant", by_pick)
     report = compiled(target, [(1, 8), (512, 2000)], by_pick)
