@@ -1,6 +1,6 @@
 """A step's tokens as the ops take them. Integers are int32 unless a comment says otherwise."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -126,6 +126,8 @@ class ForwardBatch:
     window_tables: tuple[Tensor, ...] = ()  # like `page_table`, for each windowed space
     # Where a graph will read the next attention call's result. The op may take it, to write there.
     room: list[Activation] = field(default_factory=list)
+    # Between graphs, where an op may keep its launches for the next layers: see `runtime/tape.py`.
+    tapes: dict[Hashable, Any] | None = None
 
     def attend(self, attention: Attention, *by_token: Tensor) -> Activation:
         """Runs the part of a layer that depends on which requests the tokens belong to.

@@ -60,7 +60,7 @@ class PiecewiseGraph:
         assert len(self._pieces) >= layers, "a layer bypasses ForwardBatch.attend"
 
     def replay(self, tokens: Tensor, batch: ForwardBatch) -> Tensor:
-        count = len(tokens)
+        count, batch = len(tokens), replace(batch, tapes={})
         self._tokens[:count] = tokens
         for graph, attention, inputs, output in self._pieces:
             graph.replay()

@@ -1,6 +1,7 @@
 """The attention ops: which tokens take which kernels."""
 
 from collections.abc import Iterator
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -19,7 +20,8 @@ from rorqual.ops.attention.short_chunks import divide
 from rorqual.ops.attention.split_kv import Attended, KvSplits
 from rorqual.ops.batch import Activation, ForwardBatch, Span, Trees
 from rorqual.ops.matmul.quantise import with_room_to_quantise
-from rorqual.ops.runtime.launch import platform
+from rorqual.ops.runtime.launch import launch_torch, platform
+from rorqual.ops.runtime.tape import run_taped
 from rorqual.ops.weights import GroupedAttention, LatentAttention, Linear
 
 _MIXED_BOUND = 128  # beside chunks, the trees' tiles do not follow their count
@@ -32,12 +34,18 @@ def write_latent(kv: Tensor, layer: LatentAttention, cache: Tensor, batch: Forwa
 def latent_attention(
     q: Tensor, kv: Tensor, layer: LatentAttention, cache: Tensor, batch: ForwardBatch, feeds: Linear
 ) -> Activation:
-    out = latent_output(q, layer, batch, feeds)
-    parts, spans, first = divide(batch, _latent_heads(layer))
-    for trees, part in parts:
-        attend_absorbed(q, kv, layer, cache, batch, trees, part, out, feeds)
-    if spans:
-        attend_expanded(q, kv, layer, cache, batch, spans, first, out, feeds)
+    out, heads, up = latent_output(q, layer, batch, feeds), _latent_heads(layer), layer.kv_up
+
+    def attend() -> None:
+        parts, spans, first = divide(batch, heads)
+        for trees, part in parts:
+            attend_absorbed(q, kv, layer, cache, batch, trees, part, out, feeds)
+        if spans:
+            attend_expanded(q, kv, layer, cache, batch, spans, first, out, feeds)
+
+    settings = (heads, layer.nope_dim, layer.kv_norm.eps, up.block_rows, feeds.power_of_two_scales)
+    inputs = (q, kv, cache, layer.rope, layer.kv_norm.gain, up.weight, up.scale, *out)
+    run_taped(batch.tapes, settings, inputs, attend)
     return out
 
 
@@ -109,9 +117,26 @@ def attend_expanded(
 def grouped_attention(
     qkv: Tensor, layer: GroupedAttention, cache: Tensor, batch: ForwardBatch, feeds: Linear
 ) -> Activation:
-    write_grouped(qkv, layer, cache, batch)
-    out = Activation(qkv.new_empty((len(qkv), layer.heads * layer.head_dim)))
     heads = Heads(layer.heads, layer.kv_heads, layer.head_dim, 0, layer.softmax_scale)
+    shape = (len(qkv), layer.heads * layer.head_dim)
+    out = batch.room.pop() if batch.room else Activation(qkv.new_empty(shape))
+    norms = [norm for norm in (layer.q_norm, layer.k_norm) if norm]
+    settings = (heads, *(norm.eps for norm in norms))
+    inputs = (qkv, cache, layer.rope, out.values, *(norm.gain for norm in norms))
+    attend = partial(_attend_grouped, qkv, layer, heads, cache, batch, out)
+    run_taped(batch.tapes, settings, inputs, attend)
+    return out
+
+
+def _attend_grouped(
+    qkv: Tensor,
+    layer: GroupedAttention,
+    heads: Heads,
+    cache: Tensor,
+    batch: ForwardBatch,
+    out: Activation,
+) -> None:
+    write_grouped(qkv, layer, cache, batch)
     parts, spans, first = divide(batch, heads)
     for trees, part in parts:
         attended = _attend(decode, qkv[part], heads, cache, batch, trees)
@@ -125,7 +150,6 @@ def grouped_attention(
             entries = entries.unflatten(1, (2, layer.kv_heads, -1))
             seen = Gathered(entries[:, 0], entries[:, 1], None)
             attend_chunks(q, seen, work, range(layer.heads), layer.softmax_scale, out, False)
-    return out
 
 
 def _attend(
@@ -193,6 +217,11 @@ def _expand(
         for start in range(0, layer.heads, at_once):
             some = range(start, min(start + at_once, layer.heads))
             expanded = spare[: work.keys * len(some) * head].view(work.keys, -1)
-            torch.mm(entries[:, :rank], up[start * head : some.stop * head].T, out=expanded)
+            weights = up[start * head : some.stop * head].T
+            launch_torch(_multiply, entries[:, :rank], weights, expanded)
             keys, values = expanded.unflatten(1, (-1, head)).tensor_split([layer.nope_dim], 2)
             yield work, some, Gathered(keys, values, entries[:, rank:])
+
+
+def _multiply(a: Tensor, b: Tensor, out: Tensor) -> None:
+    torch.mm(a, b, out=out)

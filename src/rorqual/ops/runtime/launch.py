@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +31,14 @@ class CompileReport(NamedTuple):
     kernel: CompiledKernel | None = None
 
 
+class Call(NamedTuple):
+    """A launch, as it was made."""
+
+    function: Callable[..., object]
+    arguments: list[Any]
+    takes_addresses: bool = False  # in place of tensors
+
+
 def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any) -> None:
     """`kernel[grid](*args, **kwargs)`, with less work on the host, and subject to `compile_only`.
 
@@ -47,7 +55,7 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any
         if kwargs["PDL"]:
             kwargs["launch_pdl"] = True
     if target.arch == "cpu":  # only Triton's interpreter can run this
-        kernel[grid](*args, **kwargs)
+        launch_torch(partial(kernel[grid], **kwargs), *args)
         return
     variants = _variants.get((kernel.fn, target.arch)) or _Variants.add(kernel, target)
     bound, specialisation, options = variants.bind(*args, **kwargs)
@@ -64,7 +72,28 @@ def launch(kernel: JITFunction, grid: tuple[int, ...], *args: Any, **kwargs: Any
     stream = driver.active.get_current_stream(torch._C._cuda_getDevice())
     x, y, z = (*grid, 1, 1)[:3]
     hooks = (None, None, None)
-    run(x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks, *bound.values())
+    head = (x, y, z, stream, compiled.function, compiled.packed_metadata, *hooks)
+    run(*head, *bound.values())
+    if (calls := _recording.get()) is not None:
+        calls.append(Call(partial(run, *head), [*bound.values()], takes_addresses=True))
+
+
+def launch_torch(function: Callable[..., object], *args: Any) -> None:
+    """`function(*args)`, where `recording` sees it. It writes its result to one of `args`."""
+    function(*args)
+    if (calls := _recording.get()) is not None:
+        calls.append(Call(function, [*args]))
+
+
+@contextmanager
+def recording() -> Iterator[list[Call]]:
+    """The launches inside, which still run."""
+    calls: list[Call] = []
+    token = _recording.set(calls)
+    try:
+        yield calls
+    finally:
+        _recording.reset(token)
 
 
 def platform() -> Platform:
@@ -234,4 +263,5 @@ def _own_platform() -> Platform:
 
 _invariant = False
 _compiling: ContextVar[_CompileOnly | None] = ContextVar("compiling", default=None)
+_recording: ContextVar[list[Call] | None] = ContextVar("recording", default=None)
 _variants: dict[tuple[Any, str], _Variants] = {}

@@ -92,7 +92,8 @@ def sparse_attention(
     topk, split = selection.slots.shape[1], batch.tree_tokens
     # Dense attention sizes its workspace by the page table, which may be a million tokens wide.
     pages = cdiv(_MASKED_REACH * topk + TILE.value, batch.page_size)
-    batch = replace(batch, page_table=batch.page_table[:, :pages])
+    # A tape would keep that workspace while the next layer's scores are made.
+    batch = replace(batch, page_table=batch.page_table[:, :pages], tapes=None)
     is_dense = batch.chunks and _longest(batch.chunks) <= topk and not platform().invariant
     if is_dense and not split:
         return latent_attention(q, kv, layer, cache, batch, feeds)
