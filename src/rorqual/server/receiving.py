@@ -22,6 +22,7 @@ _USUAL_BYTES = 1 << 20  # what a body of unknown length is taken for, until it o
 # of text. A key counts for more than its size, because it is the slowest of them to parse.
 _VALUE_BYTES, _KEY_BYTES, _CONTAINER_BYTES, _TEXT_BYTES = 48, 300, 400, 2
 _SCAN_BYTES = 1 << 18
+_UNCOUNTED = bytes(set(range(256)) - set(b'",:{['))
 
 T = TypeVar("T")
 
@@ -110,9 +111,12 @@ def _parsed_size(body: Body) -> int:
     """
     need, start, in_string = _TEXT_BYTES * len(body), 0, False
     while start < len(body):
-        piece = bytes(body[start : start + _SCAN_BYTES]).replace(b"\\\\", b"")
-        start += _SCAN_BYTES + piece.endswith(b"\\")  # past the character that it escapes
-        parts = piece.replace(b'\\"', b"").split(b'"')
+        piece, start = bytes(body[start : start + _SCAN_BYTES]), start + _SCAN_BYTES
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"")
+            start += piece.endswith(b"\\")  # past the character that it escapes
+            piece = piece.replace(b'\\"', b"")
+        parts = piece.translate(None, _UNCOUNTED).split(b'"')
         outside = b"".join(parts[in_string::2])
         in_string ^= len(parts) % 2 == 0
         need += _VALUE_BYTES * outside.count(b",") + _KEY_BYTES * outside.count(b":")

@@ -62,10 +62,13 @@ class GenerateBody(msgspec.Struct, frozen=True, kw_only=True):
         if self.text is not None:
             return ([self.text], False) if isinstance(self.text, str) else (self.text, True)
         ids = self.input_ids or []
-        kinds = set(map(type, ids))
-        if len(kinds) > 1:
-            raise RequestError("input_ids must be token ids, or lists of them", "input_ids")
-        return (ids, True) if list in kinds else ([ids], False)
+        listed = bool(ids) and isinstance(ids[0], list)
+        try:  # several times quicker than a loop over an agent's whole history
+            msgspec.convert(ids, list[list[Any]] if listed else list[int])
+        except msgspec.ValidationError:
+            problem = "input_ids must be token ids, or lists of them"
+            raise RequestError(problem, "input_ids") from None
+        return (ids, True) if listed else ([ids], False)
 
     def jobs(self, prompts: list[Any]) -> list[Job]:
         def each(name: str) -> list[Any]:
