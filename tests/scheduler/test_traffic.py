@@ -59,9 +59,10 @@ def test_at_512_rows_with_arrivals_steps_are_graphed_and_drafts_adapt(draft_shar
     [
         (Gpu(), {}),
         (Gpu(slowness=2), {}),
+        (Gpu(stalls=True), {}),
         pytest.param(Gpu(layers=61, heads=128), {**DP, "rows": 256}, marks=pytest.mark.slow),
     ],
-    ids=["h100", "slower", "dp-attention"],
+    ids=["h100", "slower", "slow launches", "dp-attention"],
 )
 def test_no_stream_waits_250_ms_behind_a_128k_prompt(gpu, options):
     traffic = Traffic(gpu=gpu, acceptance=0.7, **options)
@@ -91,6 +92,17 @@ def test_the_operators_target_bounds_every_gap_and_is_used(slowness, target):
     traffic.run(until=lambda: all(reply.done for reply in prompts))
     gaps = 1e3 * np.array(streams[0].gaps)
     assert 0.8 * target < np.median(gaps) <= gaps.max() < 1.03 * target
+
+
+def test_the_target_holds_again_a_few_steps_after_the_device_slows():
+    traffic = Traffic(target_gap_ms=100, **PLAIN)
+    [stream] = start_streams(traffic, 1, 20_000)
+    for slowness in (1, 1.12):
+        traffic.gpu.slowness = slowness
+        long = traffic.send(traffic.text(60_000), 1)
+        del stream.times[:-1]
+        traffic.run(until=lambda long=long: long.done)
+    assert 0.09 < max(stream.gaps[6:]) < 0.103
 
 
 def test_prompts_advance_under_a_target_that_decoding_alone_misses():

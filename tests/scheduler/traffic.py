@@ -27,6 +27,7 @@ class Gpu:
     layers: int = 31
     heads: int = 16
     slowness: float = 1
+    stalls: bool = False  # if so, every third step without graphs takes its own time to launch
     draft_share: float | None = None  # if set, a draft pass costs this share of a plain decode
 
     def seconds(self, shape, groups):
@@ -150,6 +151,8 @@ class Traffic:
         self.device_idle += waited
         self._busy_until = max(self.now, self._busy_until) + seconds
         graphed = self._buckets.of(plan) is not None
+        if self.gpu.stalls and not graphed and len(self.steps) % 3 == 0:
+            self.now += seconds
         self.steps.append((plan.shape, seconds, graphed))
         results = [StepResult(tokens, seconds=seconds + waited, graphed=graphed) for tokens in runs]
         return results, self._busy_until

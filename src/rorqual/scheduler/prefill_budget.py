@@ -8,7 +8,7 @@ from rorqual.scheduler.step_cost import Load, StepCost
 
 # Seconds between a stream's tokens, where the operator has set no target:
 _USUAL_GAP = 0.04
-_LONGEST_GAP = 0.25
+LONGEST_GAP = 0.22  # to stay within 0.25: under sustained load, a GPU slows by a tenth
 _UNWATCHED_STEP = 4.0  # with no stream to hold up; it bounds a newcomer's wait
 
 _AIM = 0.97  # of a gap, since even equal steps differ a little
@@ -43,7 +43,7 @@ def step_limit(
     for_queue = _USUAL_GAP * _BACKLOG_WEIGHT * backlog.prompts / backlog.streams
     for_length = cost.seconds(shape, decodes) + backlog.longest_prefill / _STEPS_FOR_A_PROMPT
     for_prefix = _OVER_SMALL_CHUNK * small_step(backlog.longest_prefix)  # each chunk reads it
-    gap = min(max(_USUAL_GAP, for_queue, for_length, for_prefix), _LONGEST_GAP)
+    gap = min(max(_USUAL_GAP, for_queue, for_length, for_prefix), LONGEST_GAP)
     # Where this sets the limit, a standing queue would otherwise keep rows empty.
     queueing = 1 + min(backlog.prompts / backlog.streams, _MOST_FOR_A_QUEUE)
     return max(_AIM * gap, _OVER_SMALL_CHUNK * queueing * small_step(0))

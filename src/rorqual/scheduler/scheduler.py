@@ -32,7 +32,7 @@ from rorqual.scheduler.draft_policy import DraftPolicy
 from rorqual.scheduler.exports import Exports
 from rorqual.scheduler.host_tier import HostTier, Tiers
 from rorqual.scheduler.prefetch import Prefetcher
-from rorqual.scheduler.prefill_budget import PrefillBudget, step_limit
+from rorqual.scheduler.prefill_budget import LONGEST_GAP, PrefillBudget, step_limit
 from rorqual.scheduler.rows import Rows
 from rorqual.scheduler.sequence import ABORT, Sequence
 from rorqual.scheduler.step_cost import Load, StepCost
@@ -40,6 +40,7 @@ from rorqual.scheduler.step_cost import Load, StepCost
 # A plan is made this long before the device needs it: the greater of these seconds, and this share
 # of the step before.
 _LEAST_LEAD, _LEAD_SHARE = 0.0025, 0.2
+_ROOM_FOR_A_LAUNCH = 0.5  # of the longest gap, which a step without graphs may take to launch
 
 
 class _PlannedStep(NamedTuple):
@@ -59,6 +60,7 @@ class Scheduler:
         config = deployment.config
         self._capacity, self._clock = capacity, clock
         self._target_gap = config.target_gap_ms and config.target_gap_ms / 1000
+        self._graphed_tokens = config.cuda_graph_max_bs_prefill
         self._cost = StepCost(deployment)
         self._policy = DraftPolicy(deployment.tree_shapes, self._cost)
         self._outputs: list[Output] = []
@@ -138,6 +140,8 @@ class Scheduler:
         return True
 
     def plan(self) -> Plan | None:
+        if self._in_flight and self._must_report_first(self._in_flight[0]):
+            return None
         self.queue.make_room_for_decodes()
         due = [group.rows.due() for group in self.groups]
         decodes = [group.rows.decode_load(rows) for group, rows in zip(self.groups, due)]
@@ -225,6 +229,17 @@ class Scheduler:
             )
             for index, group in enumerate(self.groups)
         ]
+
+    def _must_report_first(self, step: _PlannedStep) -> bool:
+        """A step's tokens go out once the next is launched, which without graphs takes long.
+
+        Where streams have no time left for that, the device waits a moment instead.
+        """
+        if max(load.tokens for load in step.loads) <= self._graphed_tokens:
+            return False
+        longest = (1 - _ROOM_FOR_A_LAUNCH) * (self._target_gap or LONGEST_GAP)
+        is_watched = any(group.rows.online[group.rows.due()].any() for group in self.groups)
+        return is_watched and self._cost.seconds(step.shape, step.loads) > longest
 
     def _problem_with(self, sequence: Sequence) -> str | None:
         """The engine checks these too; a request that slipped past would wait for ever."""

@@ -18,6 +18,7 @@ _MEMORY = 32  # timings, of each kind of step
 _REFIT_EVERY = 8  # steps
 _PULL_TO_GUESS = 1e-3  # settles the terms that the timings cannot tell apart
 _NOISE = 0.03  # what the fit misses of a typical step
+_OVERRUN_MEMORY, _MOST_OVERRUN = 3, 0.15  # steps; one that is slower still was held up by the host
 _LEAST_WEIGHT = 0.05  # of its guess, so that more work never costs less
 
 
@@ -78,6 +79,7 @@ class StepCost:
         self._batches: dict[tuple[TreeShape, int], _Mean] = {}  # what gives each offset
         self._offsets: dict[tuple[TreeShape, int], tuple[float, float]] = {}
         self._steps = 0
+        self._overrun = 0.0  # of the latest steps with prefill, as a share of their forecasts
 
     def seconds(self, shape: TreeShape, loads: Sequence[Load]) -> float:
         total: float = sum(map(mul, self._weights, self._terms(shape, loads)))
@@ -86,9 +88,11 @@ class StepCost:
         return max(total + missed / (weight + total**-2), total / 4)
 
     def seconds_at_most(self, shape: TreeShape, loads: Sequence[Load]) -> float:
-        """With a margin, which is wide for a step unlike any that has been timed."""
+        """With a margin: for a step unlike any timed, or a device slower than the fit recalls."""
         terms = np.array(self._terms(shape, loads))
-        return self.seconds(shape, loads) + math.sqrt(max(terms @ self._doubt @ terms, 0))
+        doubt = math.sqrt(max(terms @ self._doubt @ terms, 0))
+        seconds = self.seconds(shape, loads)
+        return seconds + max(doubt, seconds * self._overrun)
 
     def attention_seconds(self, shape: TreeShape, load: Load) -> float:
         """The part that a group does by itself, while the other groups do theirs."""
@@ -102,9 +106,12 @@ class StepCost:
     def observe(self, shape: TreeShape, loads: Sequence[Load], seconds: float) -> None:
         if seconds <= 0:
             return
+        if has_prefill := any(load.tokens for load in loads):
+            overrun = min(seconds / self.seconds(shape, loads) - 1, _MOST_OVERRUN)
+            self._overrun += (overrun - self._overrun) / _OVERRUN_MEMORY
         relative = np.array([*self._terms(shape, loads), seconds]) / seconds
         tokens = sum(load.trees * shape.nodes + load.tokens for load in loads)
-        key = (shape, any(load.tokens for load in loads), tokens.bit_length())
+        key = (shape, has_prefill, tokens.bit_length())
         kind = self._kinds.setdefault(key, _Mean())
         kind.add(np.outer(relative, relative))
         batch = _batch_of(shape, loads)
