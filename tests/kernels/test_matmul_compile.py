@@ -1,5 +1,7 @@
 """Products compile for every target, and never again once warmed up."""
 
+import re
+
 import pytest
 import torch
 
@@ -47,3 +49,17 @@ def test_a_v3_layer_compiles_and_fits(target):
 @pytest.mark.parametrize(("warmed", "met"), [(32, [17, 31]), (4096, [2049, 3001])])
 def test_counts_up_to_a_power_of_two_need_no_other_kernels(warmed, met):
     assert len(compiled("sm90", [warmed, *met])) == len(compiled("sm90", [warmed]))
+
+
+def test_weights_that_are_read_once_are_copied_with_a_hint():
+    hinted = {}
+    for row in compiled("sm90", [1, 4096]):
+        if copies := re.findall(r"cp\.async\.bulk\.tensor\S*", row.kernel.asm["ptx"]):
+            share = sum(copy.endswith(".L2::cache_hint") for copy in copies) / len(copies)
+            hinted.setdefault(row.name, set()).add(share)
+    assert hinted == {
+        "_matmul_resident": {1},
+        "_gate_up_hopper": {1},
+        "_down_hopper": {1},
+        "_matmul_hopper": {0, 0.5},  # a dense matrix, and experts with one block or several
+    }

@@ -27,6 +27,7 @@ from rorqual.ops.matmul.portable import locate
 from rorqual.ops.moe.routing import Routes
 from rorqual.ops.runtime.async_copies import copy_gathered, copy_tile
 from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs
+from rorqual.ops.runtime.streaming import stream_tile
 from rorqual.ops.runtime.work_queue import claim, claims
 from rorqual.ops.weights import Linear
 
@@ -143,14 +144,20 @@ def _rows_of(block, size, nth, order, KEEPS: gl.constexpr):
 def _look_up(
     job, work, order, blocks, nth, ADDS: gl.constexpr, RUN: gl.constexpr, KEEPS: gl.constexpr
 ):
-    """As `_job`, and then its expert and its rows. Past the last job, those of the first."""
+    """As `_job`, then its expert, whether no other block has that one, and its rows.
+
+    Past the last job, those of the first.
+    """
     count, runs, steps, rows, outputs = work
     job = gl.where(job < count * runs, job, 0)
     work = (gl.maximum(count, 1), runs, steps, rows, outputs)
     block, size, first_tile, tiles = _job(job, work, blocks, ADDS, RUN)
-    expert = 0 if order is None else gl.load(blocks + 2 * block)
+    expert, alone = 0, False
+    if order is not None:
+        expert = gl.load(blocks + 2 * block)
+        alone = (size < 128) & (gl.load(blocks + 2 * block - 2, block > 0, -1) != expert)
     row, used = _rows_of(block, size, nth, order, KEEPS)
-    return block, size, first_tile, tiles, expert, row, used
+    return block, size, first_tile, tiles, expert, alone, row, used
 
 
 @gluon.jit
@@ -169,7 +176,7 @@ def _load(
     turn, kept, job = 0, 0, gl.program_id(0)
     coming = _look_up(job, work, order, blocks, nth, ADDS, RUN, KEEPS)
     while job < count * runs:
-        block, size, first_tile, tiles, expert, scale_row, scaled = coming
+        block, size, first_tile, tiles, expert, alone, scale_row, scaled = coming
         if order is not None:
             places = gl.arange(0, 128, gl.SliceLayout(1, WIDE))
             row, used = _rows_of(block, size, places, order, KEEPS)
@@ -188,7 +195,10 @@ def _load(
                 mbarrier.expect(ready, (3 if order is None else 2) * weight.block_type.nbytes)
                 for half in gl.static_range(2):
                     corner = [expert * outputs + (second if half else first), step * STEP]
-                    copy_tile(weight, corner, ready, weights.index(2 * stage + half))
+                    if order is not None and alone:
+                        stream_tile(weight, corner, ready, weights.index(2 * stage + half))
+                    else:
+                        copy_tile(weight, corner, ready, weights.index(2 * stage + half))
                 if order is None:
                     copy_tile(x, [block * 128, step * STEP], ready, xs.index(stage))
                 elif not KEEPS or done == 0:

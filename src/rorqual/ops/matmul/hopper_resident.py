@@ -24,8 +24,9 @@ from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.hopper import describe
 from rorqual.ops.matmul.tiles import Tile
 from rorqual.ops.moe.routing import Routes, blocks_of
-from rorqual.ops.runtime.async_copies import copy_gathered, copy_tile
+from rorqual.ops.runtime.async_copies import copy_gathered
 from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
+from rorqual.ops.runtime.streaming import stream_tile
 from rorqual.ops.weights import Linear
 
 # Asked for all at once, weights of this size would hold up the loads of the kernels before them.
@@ -187,7 +188,7 @@ def _fetch(weight, corner, weights, loaded, first, COUNT: gl.constexpr):
     mbarrier.expect(loaded, COUNT * weight.block_type.nbytes)
     for step in range(first, first + COUNT):
         at = [corner[0], corner[1] + step * weight.block_type.shape[1]]
-        copy_tile(weight, at, loaded, weights.index(step))
+        stream_tile(weight, at, loaded, weights.index(step))
 
 
 @gluon.jit

@@ -27,8 +27,8 @@ from rorqual.ops.matmul.portable import SHARED_AHEAD_BYTES
 from rorqual.ops.matmul.quantise import quantise_groups, swiglu
 from rorqual.ops.matmul.tiles import bucket
 from rorqual.ops.moe.routing import Routes
-from rorqual.ops.runtime.async_copies import copy_tile
 from rorqual.ops.runtime.launch import launch, prefetch, start_next, wait_for_inputs
+from rorqual.ops.runtime.streaming import stream_tile
 from rorqual.ops.weights import Linear, Mlp
 
 HEIGHT, PIECES = gl.constexpr(64), gl.constexpr(8)  # a tensor core's lines, and its fewest columns
@@ -111,7 +111,7 @@ def _gate_up_hopper(
         top = ((2 * expert + half) * width + first) * PIECES
         for step in gl.static_range(STEPS):
             lines = weights.index(step).slice(half * HALF, HALF)
-            copy_tile(weight, [top, step * 128], loaded, lines)
+            stream_tile(weight, [top, step * 128], loaded, lines)
     line = gl.arange(0, HEIGHT, gl.SliceLayout(1, MMA))
     band = ((2 * expert + line // HALF) * width + first) // 128
     by_line = ()
@@ -193,7 +193,7 @@ def _down_hopper(
     mbarrier.expect(loaded, PICKS * weight.block_type.nbytes)
     for pick in gl.static_range(PICKS):  # an unused pick's rows lie outside, and come as zeros
         corner = [(chosen[pick] * outputs + first) * FOLD, 0]
-        copy_tile(weight, corner, loaded, weights.index(pick))
+        stream_tile(weight, corner, loaded, weights.index(pick))
     band = expert * (outputs // 128) + first // 128
     share = gl.load(shares + line // FOLD, expert >= 0, 0.0, cache_modifier=".cg")
     share *= gl.load(weight_scale + band * FOLD + line % FOLD, expert >= 0, 0.0)
