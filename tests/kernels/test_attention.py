@@ -109,8 +109,9 @@ def test_a_bundle_reads_its_prefix_through_one_row(device, family):
     assert torch.equal(trial.run(KernelOps())[0], before)
 
 
-def test_latent_attention_writes_where_a_graph_will_read(device):
-    inputs = inputs_for(POCKET_R1, device, torch.bfloat16)
+@pytest.mark.parametrize("model", [POCKET_R1, dense("Llama", 1, 1, 16)], ids=["mla", "gqa"])
+def test_attention_writes_where_a_graph_will_read(device, model):
+    inputs = inputs_for(model, device, torch.bfloat16)
     batch, cache = inputs.batch([9], chunks=[(90, 3), (0, 130)])
     trial, feeds = attention_trial(inputs, batch, cache), inputs.linear(128, 128)
     expected = trial.run(KernelOps())[0]
