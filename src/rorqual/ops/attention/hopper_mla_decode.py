@@ -4,8 +4,7 @@ Four warps only copy, since even an asynchronous copy holds up the warp that ask
 core wants 64 rows on its left. With 64 rows of queries they go there, and two groups of warps
 split the value's channels. With 16, the keys go there, and one group does everything.
 
-With 64 rows, an FP8 cache passes through the copying warps' registers, where they widen it. With
-16, that would take longer than the copy: see `hopper_mla_packed`.
+`hopper_mla_packed` has the parts that read an FP8 cache.
 """
 
 from typing import NamedTuple
@@ -26,13 +25,14 @@ from triton.language.extra.cuda.libdevice import fast_log2f
 
 from rorqual.config.cache import CacheFormat
 from rorqual.ops.attention.decode import PER_STEP, Heads
-from rorqual.ops.attention.entry_access import from_e4m3
 from rorqual.ops.attention.hopper_mla_packed import (
     FP8_LAYOUT,
     add_values,
     copy_packed,
+    fetch_packed,
     latent_scores,
     split_queries,
+    store_widened,
 )
 from rorqual.ops.attention.split_kv import (
     LOG2_E,
@@ -275,9 +275,9 @@ def _load(
                 mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
                 _copy(latent, rotary, cache + slot * SLOT, wanted, loaded.index(stage))
             else:
-                entries = _fetch_packed(cache + slot * PACKED_SLOT, wanted, plain.dtype)
+                entries = fetch_packed(latent, rotary, cache + slot * PACKED_SLOT, wanted)
                 mbarrier.wait(freed.index(stage), (step // 2 & 1) ^ 1)
-                _widen(latent, rotary, entries, loaded.index(stage))
+                store_widened(latent, rotary, entries, loaded.index(stage))
             step += 1
             if tile == first:
                 query = first_token_of(firsts, tree, width) * HEADS + row
@@ -298,61 +298,6 @@ def _copy(latent, rotary, source, wanted, loaded):
     copy_gathered(latent, source + channel[None, :], wanted)
     copy_gathered(rotary, source + turn[None, :], wanted)
     async_copy.mbarrier_arrive(loaded, increment_count=False)
-
-
-@gluon.jit
-def _fetch_packed(source, wanted, dtype: gl.constexpr):
-    """Loads packed entries into registers. Those not wanted become zeros."""
-    CHANNELS: gl.constexpr = gl.SliceLayout(0, source.type.layout)
-    channel = gl.arange(0, ROTARY, CHANNELS)[None, :]
-    scale = gl.load((source + (RANK + 2 * ROTARY)).to(gl.pointer_type(gl.float32)), wanted, 0)
-    rotary = gl.load((source + RANK).to(gl.pointer_type(dtype)) + channel, wanted, 0)
-    # As words, since each loaded byte would otherwise take a register of its own.
-    words = source.to(gl.pointer_type(gl.int32))
-    WORDS: gl.constexpr = gl.BlockedLayout([1, 2], [4, 8], [4, 1], [1, 0])
-    words = gl.convert_layout(words, WORDS) + gl.arange(0, 16, gl.SliceLayout(0, WORDS))[None, :]
-    slabs = ()
-    for slab in gl.static_range(RANK // 64):
-        slabs += (gl.load(words + 16 * slab, gl.convert_layout(wanted, WORDS), 0),)  # type: ignore[assignment]
-    return slabs, rotary, scale
-
-
-@gluon.jit
-def _widen(latent, rotary, entries, loaded):
-    slabs, tail, scale = entries
-    scale = gl.convert_layout(scale, slabs[0].type.layout)
-    rotary.store(tail)
-    for slab in gl.static_range(RANK // 64):
-        a, b, c, d = _widen_word(slabs[slab], scale, latent.dtype)
-        values = gl.join(gl.join(a, c), gl.join(b, d)).reshape(TILE, 64)
-        latent.slice(64 * slab, 64, 1).store(values)
-    fence_async_shared()
-    tl.debug_barrier()
-    mbarrier.arrive(loaded)
-
-
-@gluon.jit
-def _widen_word(word, scale, dtype: gl.constexpr):
-    """The four e4m3 values in each word, times the scale."""
-    if dtype == gl.bfloat16:
-        # Hopper converts to bfloat16 slowly. So the bits are moved to where bfloat16 keeps them,
-        # two values at a time, and the scale makes up for the exponent's bias.
-        factor = (scale * 2.0**120).to(gl.int32, bitcast=True)
-        values = gl.inline_asm_elementwise(
-            """{ .reg .b32 low, high, factor;
-            prmt.b32 factor, $5, 0, 0x3232;
-            prmt.b32 low, $4, 0, 0x9180; shl.b32 low, low, 4; and.b32 low, low, 0x87f087f0;
-            prmt.b32 high, $4, 0, 0xb3a2; shl.b32 high, high, 4; and.b32 high, high, 0x87f087f0;
-            mul.rn.bf16x2 low, low, factor; mov.b32 {$0, $1}, low;
-            mul.rn.bf16x2 high, high, factor; mov.b32 {$2, $3}, high; }""",
-            "=h,=h,=h,=h,r,r", [word, factor],
-            (gl.bfloat16, gl.bfloat16, gl.bfloat16, gl.bfloat16), True, 1,
-        )  # fmt: skip
-    else:
-        values = ()
-        for byte in gl.static_range(4):
-            values += (from_e4m3((word >> 8 * byte).to(gl.uint8)) * scale.to(dtype),)
-    return values
 
 
 @gluon.jit
