@@ -21,6 +21,7 @@ from rorqual.protocol.plan import (
     Chunk,
     Copied,
     GroupPlan,
+    Ints,
     Plan,
     Stats,
     StepResult,
@@ -152,8 +153,7 @@ class Scheduler:
 
         chunks: list[list[Chunk]] = [[] for _ in self.groups]
         if self.queue.wants_prefill:
-            streams = sum(int(g.rows.online[rows].sum()) for g, rows in zip(self.groups, due))
-            backlog = self.queue.backlog(streams)
+            backlog = self.queue.backlog(self._streams(due))
             seconds = step_limit(self._target_gap, backlog, self._cost, shape, decodes)
             budget = PrefillBudget(self._cost, shape, decodes, self._capacity.step_tokens, seconds)
             chunks = self.queue.chunks(budget)
@@ -238,8 +238,11 @@ class Scheduler:
         if max(load.tokens for load in step.loads) <= self._graphed_tokens:
             return False
         longest = (1 - _ROOM_FOR_A_LAUNCH) * (self._target_gap or LONGEST_GAP)
-        is_watched = any(group.rows.online[group.rows.due()].any() for group in self.groups)
-        return is_watched and self._cost.seconds(step.shape, step.loads) > longest
+        streams = self._streams([group.rows.due() for group in self.groups])
+        return streams > 0 and self._cost.seconds(step.shape, step.loads) > longest
+
+    def _streams(self, due: list[Ints]) -> int:
+        return sum(int(g.rows.online[rows].sum()) for g, rows in zip(self.groups, due))
 
     def _problem_with(self, sequence: Sequence) -> str | None:
         """The engine checks these too; a request that slipped past would wait for ever."""
