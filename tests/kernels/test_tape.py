@@ -48,6 +48,12 @@ def test_later_layers_get_the_same_bits(device, model, dtype, monkeypatch):
     check_layers(inputs_for(model, device, dtype), MIXED, monkeypatch)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [ODD_MLA, QWEN3], ids=["mla", "qwen3"])
+def test_with_an_fp8_cache(device, model, monkeypatch):
+    check_layers(inputs_for(model, device, torch.bfloat16, fp8_cache=True), MIXED, monkeypatch)
+
+
 @pytest.mark.parametrize("fp8_cache", [False, True])
 @pytest.mark.parametrize("model", [V3_SHARD, V2_LITE, dense("Qwen3", 8, 2, 128)])
 def test_at_real_widths(gpu, model, fp8_cache, monkeypatch):
