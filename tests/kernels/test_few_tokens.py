@@ -13,6 +13,7 @@ from rorqual.ops.kernel_ops import KernelOps
 from rorqual.ops.matmul import fp8, gemv
 from rorqual.ops.runtime import launch
 from rorqual.ops.runtime.platform import Platform
+from rorqual.ops.weights import Mlp
 from tests.kernels.test_matmul import FORMATS, TOLERANCE, all_live, assert_rows_close, weights_in
 from tests.kernels.trials import V2_LITE, V3_SHARD, inputs_for
 
@@ -80,6 +81,19 @@ def test_a_lone_token_s_16_bit_experts_where_some_are_held_elsewhere(device, for
     assert not check_moe(random, layer, 1, 0, torch.tensor([False], device=device)).any()
 
 
+@pytest.mark.parametrize(("width", "block_rows"), [(128, 128), (256, 64)])
+def test_fp8_experts_whose_tokens_share_some_and_lack_others(device, width, block_rows):
+    """Scales for fewer rows leave gate and up to the usual kernel."""
+    random = weights_in("fp8", device)
+    layer = random.moe(random.router(256, 4, 3), width, 1, Shard(0, 2))
+    gate_up = random.linear(3, 2 * width, 256, block_rows=block_rows)
+    down = replace(layer.experts.down, power_of_two_scales=width == 256)
+    layer = replace(layer, experts=Mlp(gate_up, down, limit=0.5))
+    wanted = check_moe(random, layer, 2, TOLERANCE["fp8"])
+    assert wanted.any(1).all()
+    check_moe(random, layer, 2, TOLERANCE["fp8"], torch.tensor([False, True], device=device))
+
+
 @pytest.mark.parametrize(
     ("tokens", "hidden", "width"),
     [
@@ -87,11 +101,16 @@ def test_a_lone_token_s_16_bit_experts_where_some_are_held_elsewhere(device, for
         (2, 7168, 256),
         (2, 1024, 128),
         (1, 1152, 512),
+        (4, 6144, 256),
         (5, 7168, 256),
+        (8, 1152, 128),
         (16, 2048, 512),
     ],
 )
-def test_fp8_experts_of_a_few_tokens(gpu, tokens, hidden, width):
+@pytest.mark.parametrize("tuned", [True, False])
+def test_fp8_experts_of_a_few_tokens(gpu, monkeypatch, tuned, tokens, hidden, width):
+    forced = replace(launch.platform(), tuned=tuned)
+    monkeypatch.setattr(launch, "_own_platform", lambda: forced)
     random = weights_in("fp8", gpu)
     layer = random.moe(random.router(hidden, 32, 8), width, 1, Shard(0, 2))
     live = torch.arange(tokens, device=gpu) != 3
@@ -105,12 +124,16 @@ def test_a_lone_token_of_v2_lite(gpu):
 
 
 @pytest.mark.parametrize(
-    ("model", "experts"),
-    [(V3_SHARD, ["_gate_up_hopper", "_down_hopper"]), (V2_LITE, ["_gate_and_up", "_down_and_sum"])],
-    ids=["v3", "v2-lite"],
+    ("model", "tuned", "down"),
+    [
+        (V3_SHARD, True, "_down_hopper"),
+        (V3_SHARD, False, "_down_portable"),
+        (V2_LITE, True, "_down_and_sum"),
+    ],
+    ids=["v3", "v3-portable", "v2-lite"],
 )
-def test_on_hopper_a_lone_token_takes_four_kernels_from_norm_to_sum(model, experts):
-    platform, meta = Platform.named("sm90"), torch.device("meta")
+def test_a_lone_token_takes_four_kernels_from_norm_to_sum(model, tuned, down):
+    platform, meta = replace(Platform.named("sm90"), tuned=tuned), torch.device("meta")
     inputs = inputs_for(model, meta, torch.bfloat16, platform)
     layer, x, norm = (
         inputs.moe(),
@@ -120,5 +143,5 @@ def test_on_hopper_a_lone_token_takes_four_kernels_from_norm_to_sum(model, exper
     with launch.compile_only(platform) as report:
         KernelOps.moe(KernelOps.add_norm(x, x, norm, layer)[0], layer, all_live(x))
     assert [(row.name, row.error) for row in report] == [
-        (name, None) for name in ("_norm_gemv", "_choose", *experts)
+        (name, None) for name in ("_norm_gemv", "_choose", "_gate_and_up", down)
     ]

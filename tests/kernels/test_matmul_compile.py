@@ -53,7 +53,7 @@ def test_counts_up_to_a_power_of_two_need_no_other_kernels(warmed, met):
 
 def test_weights_that_are_read_once_are_copied_with_a_hint():
     hinted = {}
-    for row in compiled("sm90", [1, 4096]):
+    for row in compiled("sm90", [8, 4096]):
         if copies := re.findall(r"cp\.async\.bulk\.tensor\S*", row.kernel.asm["ptx"]):
             share = sum(copy.endswith(".L2::cache_hint") for copy in copies) / len(copies)
             hinted.setdefault(row.name, set()).add(share)

@@ -34,7 +34,9 @@ def project_values(
 ) -> None:
     tokens, up = part.stop - part.start, layer.kv_up
     parts = layer.heads * layer.value_dim // DIM.value
-    programs = max(1, platform().processors // parts)  # for each part
+    # A program fills a processor. With few tokens, the next matmul needs most for its weights.
+    processors = platform().processors // (4 if bound <= LANES.value else 1)
+    programs = max(1, processors // parts)  # for each part
     block = min(LANES.value, next_power_of_2(cdiv(bound, programs)))
     launch(
         _project_hopper, (parts, min(programs, cdiv(tokens, block))),

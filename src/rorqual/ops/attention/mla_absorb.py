@@ -17,8 +17,12 @@ from rorqual.ops.attention.split_kv import PER_MERGE, Attended, merge_lanes, mer
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.matmul.quantise import quantise_groups
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
+from rorqual.ops.runtime.prefetch import first_bytes, prefetch
 from rorqual.ops.runtime.shapes import padded
 from rorqual.ops.weights import LatentAttention, Linear
+
+# With a few tokens, few programs read the values' projection, and would wait long for it.
+AHEAD_TOKENS, AHEAD_BYTES = 8, 4 << 20
 
 
 def absorb_queries(
@@ -40,11 +44,13 @@ def absorb_queries(
     queries = q.new_empty((len(q), layer.heads * kv.shape[1]))
     block, columns = _absorb_tiles(bound, layer.heads, q.element_size())
     programs = len(q) + cdiv(len(q), block) * layer.heads * cdiv(sizes["RANK"], columns)
+    fetches = bound <= AHEAD_TOKENS and layer.kv_up.weight.nbytes <= AHEAD_BYTES
+    _, ahead_bytes = first_bytes(layer.kv_up.weight, AHEAD_BYTES if fetches else 0)
     launch(
         _absorb, (programs,),
         q, q.stride(0), kv, kv.stride(0), queries, len(q), cache,
         batch.positions[part], batch.slots[part], layer.rope, layer.kv_norm.gain, layer.kv_norm.eps,
-        *_stored(layer.kv_up), int(early),
+        *_stored(layer.kv_up), ahead_bytes, int(early),
         **sizes, VALUE=layer.value_dim, BLOCK_ROWS=layer.kv_up.block_rows,
         TOKENS=block, COLUMNS=columns, num_warps=4,
     )  # fmt: skip
@@ -163,7 +169,7 @@ def _pinned(x, PDL: tl.constexpr):
 @triton.jit(do_not_specialize=["tokens", "positions", "slots", "early"])
 def _absorb(
     q, q_stride, kv, kv_stride, queries, tokens, cache, positions, slots, rope, gain, eps,
-    weight, scales, early,
+    weight, scales, ahead_bytes, early,
     HEADS: tl.constexpr, NOPE: tl.constexpr, RANK: tl.constexpr, ROTARY: tl.constexpr,
     VALUE: tl.constexpr, BLOCK_ROWS: tl.constexpr, TOKENS: tl.constexpr, COLUMNS: tl.constexpr,
     PDL: tl.constexpr,
@@ -171,6 +177,7 @@ def _absorb(
     """The first programs each write a token and rotate its queries. The rest multiply."""
     SLOT: tl.constexpr = RANK + ROTARY
     PARTS: tl.constexpr = (RANK + COLUMNS - 1) // COLUMNS
+    prefetch(weight, ahead_bytes, PDL)
     if early:  # unless attention must wait for the kernel before this one to write its context
         start_next(PDL)
     if tl.program_id(0) < tokens:

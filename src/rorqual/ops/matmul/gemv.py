@@ -14,17 +14,19 @@ from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.quantise import quantise_groups, takes_fp8
 from rorqual.ops.matmul.tiles import bucket
 from rorqual.ops.runtime.launch import launch, platform, wait_for_inputs
-from rorqual.ops.weights import Linear, Norm
+from rorqual.ops.runtime.prefetch import first_bytes, prefetch
+from rorqual.ops.weights import Linear, Moe, Norm
 
-MOST_BYTES = 5 << 20  # with more, converting the weights takes longer than the norm's own kernel
+MOST_WEIGHTS = 8_000_000  # with more, converting them takes longer than the norm's own kernel
 MOST_INPUTS = 8192
+SHARED_AHEAD_BYTES = 8 << 20  # about what the memory can deliver while a token is routed
 
 
 def suits(x: Tensor, layer: Linear) -> bool:
     outputs, inputs = layer.weight.shape
     is_plain = layer.scale is None or (takes_fp8(layer) and layer.block_rows % 16 == 0)
     is_even = inputs % FP8_BLOCK == 0 and outputs % 16 == 0 and layer.bias is None
-    is_small = layer.weight.nbytes <= MOST_BYTES and inputs <= MOST_INPUTS
+    is_small = outputs * inputs <= MOST_WEIGHTS and inputs <= MOST_INPUTS
     return len(x) == 1 and is_plain and is_even and is_small and not platform().invariant
 
 
@@ -35,21 +37,24 @@ def norm_gemv(
     layer: Linear,
     dtype: torch.dtype,
     normed: Activation | None = None,
-    feeds: Linear | None = None,
+    feeds: Moe | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The product and the sum. It also fills `normed`, for `feeds` to read."""
+    """The product and the sum. It also fills `normed` for `feeds`, and fetches shared experts."""
     outputs, width = layer.weight.shape
     groups = bucket(width // FP8_BLOCK)
-    rows = min(max(bucket(outputs // 256), 2), 16, 256 // groups)
-    warps = min(max(groups // (2 if rows == 2 else 4), 1), 16)
+    rows = min(max(bucket(outputs // 256), 4), 16, 256 // groups)
+    warps = min(max(groups // 4, 1), 16)
     out = x.new_empty((1, outputs), dtype=dtype)
     total = None if residual is None else x.new_empty(x.shape)
     values, quantised, scales = normed[:3] if normed else (None, None, None)
+    reader, ahead = feeds.experts.gate_up if feeds else layer, (None, 0)
+    if feeds and feeds.shared > 1:  # the experts' own kernel fetches the last
+        ahead = first_bytes(reader.weight[-feeds.shared : -1], SHARED_AHEAD_BYTES)
     launch(
         _norm_gemv, (outputs // rows + (normed is not None),),
         x, residual, norm.gain, layer.weight, layer.scale, out, total, values, quantised, scales,
-        norm.eps, 0 if scales is None else scales.stride(0), outputs,
-        width, groups, rows, layer.block_rows, (feeds or layer).power_of_two_scales,
+        norm.eps, 0 if scales is None else scales.stride(0), outputs, *ahead,
+        width, groups, rows, layer.block_rows, reader.power_of_two_scales,
         num_warps=warps,
     )  # fmt: skip
     return out, x if total is None else total
@@ -58,7 +63,7 @@ def norm_gemv(
 @triton.jit
 def _norm_gemv(
     x, residual, gain, weight, weight_scale, out, total, values, quantised, scales,
-    eps, scale_stride, outputs,
+    eps, scale_stride, outputs, ahead, ahead_bytes,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, ROWS: tl.constexpr, SCALE_ROWS: tl.constexpr,
     POWER_OF_TWO: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
@@ -73,6 +78,8 @@ def _norm_gemv(
         band = first % outputs // SCALE_ROWS
         by_group = tl.load(weight_scale + band * (WIDTH // 128) + group, is_group, 0.0)
     gains = tl.load(gain + channel, inside, 0.0)
+    if ahead is not None:
+        prefetch(ahead, ahead_bytes, PDL)
     wait_for_inputs(PDL)
 
     vector = tl.load(x + channel, inside, 0.0)

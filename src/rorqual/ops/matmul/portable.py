@@ -10,7 +10,8 @@ from rorqual.ops.matmul.quantise import swiglu, takes_fp8
 from rorqual.ops.matmul.tiles import Tile
 from rorqual.ops.matmul.widen import MX_BLOCK, load_widened, scales_fit_bfloat16, widens_in_pairs
 from rorqual.ops.moe.routing import Routes, blocks_of
-from rorqual.ops.runtime.launch import launch, prefetch, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, wait_for_inputs
+from rorqual.ops.runtime.prefetch import first_bytes, prefetch
 from rorqual.ops.weights import Linear
 
 # The most that is brought into the L2 cache while the kernels before still run.
@@ -56,8 +57,7 @@ def _known_ahead(
     most = DENSE_AHEAD_BYTES if routes is None and tile.tokens < 64 else 0
     if routes and routes.shared and first:  # the memory is idle while tokens are routed
         weight, most = weight[-routes.shared :], SHARED_AHEAD_BYTES
-    is_aligned = weight.data_ptr() % 16 == 0
-    return weight, weight.nbytes // 16 * 16 if is_aligned and weight.nbytes <= most else 0
+    return first_bytes(weight, most if weight.nbytes <= most else 0)
 
 
 @triton.jit

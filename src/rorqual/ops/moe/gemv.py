@@ -1,4 +1,4 @@
-"""A lone token's 16-bit experts, on the ordinary multipliers.
+"""A few tokens' experts on the ordinary multipliers.
 
 A program takes a few whole rows, which a tensor core could not. So the first kernel reaches every
 processor and still applies SiLU, and the second sums the picks itself. The weights are read once,
@@ -9,37 +9,59 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.ops.matmul.quantise import swiglu
+from rorqual.config.model import FP8_BLOCK
+from rorqual.ops.batch import Activation
+from rorqual.ops.matmul.dispatch import quantised_for
+from rorqual.ops.matmul.portable import SHARED_AHEAD_BYTES
+from rorqual.ops.matmul.quantise import swiglu, takes_fp8
 from rorqual.ops.moe.routing import Routes
-from rorqual.ops.runtime.launch import launch, platform, prefetch, start_next, wait_for_inputs
-from rorqual.ops.weights import Mlp
+from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
+from rorqual.ops.runtime.prefetch import first_bytes, prefetch
+from rorqual.ops.weights import Linear, Mlp
 
-UP_ROWS, UP_WARPS = 4, 4
+MOST_TOKENS = 4  # more would share experts, and each pick converts the weights for itself
+UP_STEP = 1024  # channels
 DOWN_ROWS, DOWN_WARPS, DOWN_DEPTH = 4, 2, 6
-SHARED_AHEAD_BYTES = 4 << 20
-MOST_INPUTS, MOST_PICKED = 4096, 16384  # channels of a row and of all picks: loops are unrolled
+MOST_ROW_BYTES, MOST_PICKED = 8192, 16384  # the latter in channels: loops are unrolled
 
 
-def suits(stack: Mlp, routes: Routes) -> bool:
-    (tokens, picks), (hidden, width) = routes.experts.shape, stack.down.weight.shape[-2:]
-    is_plain = stack.down.weight.itemsize == 2 and hidden % 16 == 0 and width % 16 == 0
-    is_small = hidden <= MOST_INPUTS and picks * width <= MOST_PICKED
-    return tokens == 1 and is_plain and is_small and not platform().invariant
+def suits_gate_and_up(layer: Linear, routes: Routes) -> bool:
+    is_plain = layer.weight.itemsize == 2 or (takes_fp8(layer) and layer.block_rows == FP8_BLOCK)
+    is_small = layer.inputs * layer.weight.itemsize <= MOST_ROW_BYTES
+    return len(routes.experts) <= MOST_TOKENS and is_plain and is_small
 
 
-def run_experts(x: Tensor, stack: Mlp, routes: Routes) -> Tensor:
-    """The weighted sum of the token's picks."""
-    gate_up, down = stack.gate_up.weight, stack.down.weight
-    picks, (hidden, width) = routes.experts.shape[1], down.shape[-2:]
-    inner, out = x.new_empty((picks, width)), x.new_empty((1, hidden))
-    shared = gate_up[len(gate_up) - routes.shared :]
+def suits_down(layer: Linear, routes: Routes) -> bool:
+    (tokens, picks), (hidden, width) = routes.experts.shape, layer.weight.shape[-2:]
+    is_plain = layer.weight.itemsize == 2 and hidden % 16 == 0 and width % 16 == 0
+    is_small = 2 * hidden <= MOST_ROW_BYTES and picks * width <= MOST_PICKED
+    return tokens == 1 and is_plain and is_small
+
+
+def gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
+    """silu(gate(x)) * up(x) for each pick. An unused pick's row holds anything."""
+    layer, width = stack.gate_up, stack.down.inputs
+    x, out = quantised_for(x, layer), x.values.new_empty((routes.experts.numel(), width))
+    source, x_scale = (x.values, None) if layer.scale is None else (x.quantised, x.scale)
+    assert source is not None
+    lanes = UP_STEP * layer.weight.itemsize // 16
     launch(
-        _gate_and_up, (width // UP_ROWS, picks),
-        x, gate_up, routes.experts, inner, shared, min(shared.nbytes, SHARED_AHEAD_BYTES),
-        hidden, width, float(stack.limit), UP_ROWS, 32 * UP_WARPS, num_warps=UP_WARPS,
+        _gate_and_up, (len(out), width),
+        source, x_scale, layer.weight, layer.scale, routes.experts, out,
+        source.stride(0), 0 if x_scale is None else len(source),
+        *first_bytes(layer.weight[-1], SHARED_AHEAD_BYTES if routes.shared else 0),
+        layer.inputs, width, routes.experts.shape[1], float(stack.limit), lanes,
+        num_warps=lanes // 32,
     )  # fmt: skip
+    return out
+
+
+def down_and_sum(inner: Tensor, layer: Linear, routes: Routes) -> Tensor:
+    picks, (hidden, width) = routes.experts.shape[1], layer.weight.shape[-2:]
+    out = inner.new_empty((1, hidden))
     launch(
-        _down_and_sum, (hidden // DOWN_ROWS,), inner, down, routes.experts, routes.weights, out,
+        _down_and_sum, (hidden // DOWN_ROWS,),
+        inner, layer.weight, routes.experts, routes.weights, out,
         width, hidden, picks, DOWN_ROWS, 32 * DOWN_WARPS, DOWN_DEPTH, num_warps=DOWN_WARPS,
     )  # fmt: skip
     return out
@@ -47,28 +69,37 @@ def run_experts(x: Tensor, stack: Mlp, routes: Routes) -> Tensor:
 
 @triton.jit
 def _gate_and_up(
-    x, weight, experts, out, ahead, ahead_bytes,
-    INPUTS: tl.constexpr, WIDTH: tl.constexpr, LIMIT: tl.constexpr, ROWS: tl.constexpr,
+    x, x_scale, weight, weight_scale, experts, out, x_stride, x_scale_stride, ahead, ahead_bytes,
+    INPUTS: tl.constexpr, WIDTH: tl.constexpr, PICKS: tl.constexpr, LIMIT: tl.constexpr,
     LANES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """The last picks go first: they are the shared experts, which are on their way already."""
-    pick = tl.num_programs(1) - 1 - tl.program_id(1)
-    row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, 8 * LANES)[None, :]
+    """Neighbours take the same row for other picks, so a repeated expert is still in the cache."""
+    EACH: tl.constexpr = 128 // weight.dtype.element_ty.primitive_bitwidth
+    GROUPS: tl.constexpr = INPUTS // 128
+    pick, channel = tl.program_id(0), tl.arange(0, EACH * LANES)[None, :]
     prefetch(ahead, ahead_bytes, PDL)
     wait_for_inputs(PDL)
-    expert = tl.load(experts + pick)
+    expert, token = tl.load(experts + pick), pick // PICKS
     if expert < 0:
         return
-    weight += (expert * 2 * WIDTH + row).to(tl.int64)[:, None] * INPUTS + channel
-    gate, up = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
-    for start in tl.static_range(0, INPUTS, 8 * LANES):
+    row = expert * 2 * WIDTH + tl.program_id(1)
+    weight += row.to(tl.int64) * INPUTS + channel
+    gate, up = tl.zeros((1, LANES), tl.float32), tl.zeros((1, LANES), tl.float32)
+    for start in tl.static_range(0, INPUTS, EACH * LANES):
         inside = start + channel < INPUTS
         gates = tl.load(weight + start, inside, 0.0, eviction_policy="evict_first")
         ups = tl.load(weight + WIDTH * INPUTS + start, inside, 0.0, eviction_policy="evict_first")
-        vector = tl.load(x + start + channel, inside, 0.0)
-        gate, up = gate + _by_thread(gates, vector), up + _by_thread(ups, vector)
+        vector = tl.load(x + token * x_stride + start + channel, inside, 0.0)
+        gates, ups = _by_thread(gates, vector), _by_thread(ups, vector)
+        if weight_scale is not None:
+            group = (start + tl.arange(0, LANES)[None, :] * EACH) // 128
+            by_group = tl.load(x_scale + group * x_scale_stride + token, group < GROUPS, 0.0)
+            scales = weight_scale + row // 128 * GROUPS + group
+            gates *= by_group * tl.load(scales, group < GROUPS, 0.0)
+            ups *= by_group * tl.load(scales + WIDTH // 128 * GROUPS, group < GROUPS, 0.0)
+        gate, up = gate + gates, up + ups
     gate, up = tl.split(tl.sum(tl.join(gate, up), 1).to(out.dtype.element_ty))
-    tl.store(out + pick * WIDTH + row, swiglu(gate, up, LIMIT))
+    tl.store(out + pick * WIDTH + tl.program_id(1) + tl.arange(0, 1), swiglu(gate, up, LIMIT))
 
 
 @triton.jit
@@ -112,6 +143,7 @@ def _down_and_sum(
 
 @triton.jit
 def _by_thread(weights, vector):
-    """The sums of eight products each, which need no other thread."""
+    """The sums over 16 bytes of weights each, which need no other thread."""
+    EACH: tl.constexpr = 128 // weights.dtype.primitive_bitwidth
     products = weights.to(tl.float32) * vector.to(tl.float32)
-    return tl.sum(products.reshape(weights.shape[0], weights.shape[1] // 8, 8), 2)
+    return tl.sum(products.reshape(weights.shape[0], weights.shape[1] // EACH, EACH), 2)

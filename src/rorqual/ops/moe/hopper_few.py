@@ -1,4 +1,4 @@
-"""A few tokens' FP8 experts on Hopper, in two Gluon kernels with nothing between them.
+"""A few tokens' FP8 experts on Hopper, in Gluon.
 
 A program serves one token, and asks for all of its weights at once. Neighbouring programs take the
 same rows for other tokens, so an expert that several have picked comes from memory once.
@@ -21,52 +21,47 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from rorqual.config.model import FP8_BLOCK
 from rorqual.ops.batch import Activation
-from rorqual.ops.matmul.dispatch import gated_matmul, quantised_for
+from rorqual.ops.matmul.dispatch import quantised_for
 from rorqual.ops.matmul.hopper import describe
 from rorqual.ops.matmul.portable import SHARED_AHEAD_BYTES
 from rorqual.ops.matmul.quantise import quantise_groups, swiglu
 from rorqual.ops.matmul.tiles import bucket
 from rorqual.ops.moe.routing import Routes
-from rorqual.ops.runtime.launch import launch, prefetch, start_next, wait_for_inputs
+from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
+from rorqual.ops.runtime.prefetch import first_bytes, prefetch
 from rorqual.ops.runtime.streaming import stream_tile
 from rorqual.ops.weights import Linear, Mlp
 
 HEIGHT, PIECES = gl.constexpr(64), gl.constexpr(8)  # a tensor core's lines, and its fewest columns
-# Between these, the usual kernel has enough tiles without splitting them, and is as fast.
-GATE_UP_TOKENS = (1, 2, 16)
-MOST_TURNS = 4
+TURNS = gl.constexpr(4)  # of each so many picks of one expert, the first does the work of them all
+MOST_PICKS = 16
 
 
-def run_experts(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
-    """The weighted sum of each token's picks."""
-    hidden = stack.gate_up.inputs
-    folds = hidden % (PIECES.value * FP8_BLOCK) == 0 and hidden <= HEIGHT.value * FP8_BLOCK
-    if bucket(len(x.values)) in GATE_UP_TOKENS and folds and stack.gate_up.block_rows == FP8_BLOCK:
-        inner = _gate_and_up(quantised_for(x, stack.gate_up), stack, routes)
-    else:
-        inner = gated_matmul(x, stack, routes, quantise=False).values
-    return _down_and_sum(inner, stack.down, routes)
+def suits_gate_and_up(layer: Linear) -> bool:
+    groups = layer.inputs // FP8_BLOCK
+    folds = groups % PIECES.value == 0 and groups <= HEIGHT.value
+    return folds and layer.rounds_input and layer.block_rows == FP8_BLOCK
 
 
-def _gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
-    """silu(gate(x)) * up(x) for each pick. An unused pick's row holds anything."""
+def gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
+    """As `gemv.gate_and_up`."""
+    x = quantised_for(x, stack.gate_up)
     assert x.quantised is not None
     layer, width, lines = stack.gate_up, stack.down.inputs, HEIGHT.value // 2
     tokens, picks = routes.experts.shape
     out = x.values.new_empty((tokens * picks, width))
-    shared = layer.weight[len(layer.weight) - routes.shared :]
     launch(
         _gate_up_hopper, (len(out), width * PIECES.value // lines),
         x.quantised, x.scale, describe(layer.weight, layer.inputs // PIECES.value, lines),
         layer.scale, routes.experts, out, len(x.quantised), width,
-        shared, min(shared.nbytes, SHARED_AHEAD_BYTES),
-        picks, bucket(tokens) * bucket(picks), min(bucket(tokens), MOST_TURNS),
+        *first_bytes(layer.weight[-1], SHARED_AHEAD_BYTES if routes.shared else 0),
+        picks, bucket(tokens) * bucket(picks),
         layer.inputs // FP8_BLOCK // PIECES.value, float(stack.limit),
     )  # fmt: skip
     return out
 
 
-def _down_and_sum(inner: Tensor, layer: Linear, routes: Routes) -> Tensor:
+def down_and_sum(inner: Tensor, layer: Linear, routes: Routes) -> Tensor:
     (tokens, picks), outputs = routes.experts.shape, layer.weight.shape[-2]
     out, fold = inner.new_empty((tokens, outputs)), layer.inputs // FP8_BLOCK
     launch(
@@ -80,13 +75,10 @@ def _down_and_sum(inner: Tensor, layer: Linear, routes: Routes) -> Tensor:
 @gluon.jit
 def _gate_up_hopper(
     x, x_scale, weight, weight_scale, experts, out, x_scale_stride, width, ahead, ahead_bytes,
-    PICKS: gl.constexpr, ALL_PICKS: gl.constexpr, TURNS: gl.constexpr, STEPS: gl.constexpr,
-    LIMIT: gl.constexpr, PDL: gl.constexpr,
+    PICKS: gl.constexpr, ALL_PICKS: gl.constexpr, STEPS: gl.constexpr, LIMIT: gl.constexpr,
+    PDL: gl.constexpr,
 ):  # fmt: skip
-    """Half of the lines are rows of the gate, and half those of the up projection.
-
-    Of each TURNS picks of one expert, the first does the work of them all, one after another.
-    """
+    """Half of the lines are rows of the gate, and half those of the up projection."""
     HALF: gl.constexpr = HEIGHT // 2
     OUTPUTS: gl.constexpr = HALF // PIECES
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PIECES, 32])
@@ -96,14 +88,13 @@ def _gate_up_hopper(
     mbarrier.init(loaded, 1)
     prefetch(ahead, ahead_bytes, PDL)
     wait_for_inputs(PDL)
-    expert, turns = gl.load(experts + pick), 1
-    if TURNS > 1:  # each warp reads them all, and so needs nothing from the others
-        ACROSS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
-        other = gl.arange(0, ALL_PICKS, gl.SliceLayout(0, ACROSS))
-        alike = gl.load(experts + other, other < gl.num_programs(0), -1) == expert
-        earlier = gl.sum((alike & (other < pick)).to(gl.int32), 0)
-        left = gl.sum(alike.to(gl.int32), 0) - earlier
-        turns = gl.where(earlier % TURNS == 0, gl.minimum(left, TURNS), 0)
+    # Each warp reads all the picks, and so needs nothing from the others.
+    ACROSS: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0])
+    expert, other = gl.load(experts + pick), gl.arange(0, ALL_PICKS, gl.SliceLayout(0, ACROSS))
+    alike = gl.load(experts + other, other < gl.num_programs(0), -1) == expert
+    earlier = gl.sum((alike & (other < pick)).to(gl.int32), 0)
+    left = gl.sum(alike.to(gl.int32), 0) - earlier
+    turns = gl.where(earlier % TURNS == 0, gl.minimum(left, TURNS), 0)
     if (expert < 0) | (turns == 0):
         return
     mbarrier.expect(loaded, 2 * STEPS * weight.block_type.nbytes)
@@ -124,8 +115,7 @@ def _gate_up_hopper(
         gate, up = _gates_and_ups(weights, by_line, loaded, source, out.dtype.element_ty, MMA)
         target = out + pick * width + first + gl.arange(0, OUTPUTS, gate.type.layout)
         gl.store(target, swiglu(gate, up, LIMIT))
-        if TURNS > 1:
-            pick = gl.min(gl.where(alike & (other > pick), other, ALL_PICKS), 0)
+        pick = gl.min(gl.where(alike & (other > pick), other, ALL_PICKS), 0)
 
 
 @gluon.jit

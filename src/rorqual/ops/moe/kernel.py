@@ -5,10 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from rorqual.config.model import FP8_BLOCK
 from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.dispatch import gated_matmul, matmul, partial_matmuls, runs_on_hopper
-from rorqual.ops.moe import gemv
+from rorqual.ops.moe import few
 from rorqual.ops.moe.in_place import sum_in_place
 from rorqual.ops.moe.routing import Routes, route
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
@@ -23,12 +22,8 @@ def moe(x: Activation, layer: Moe, live: Tensor, token_ids: Tensor | None = None
     down = layer.experts.down
     in_place = down.rounds_input and platform().sums_in_place(down.inputs, x.values.dtype)
     routes = route(logits, layer, live, token_ids, in_place)
-    if gemv.suits(layer.experts, routes):
-        return gemv.run_experts(x.values, layer.experts, routes)
-    if _hopper_holds_picks(down, routes):
-        from rorqual.ops.moe import hopper_few  # late: see `Platform.has_gluon`
-
-        return hopper_few.run_experts(x, layer.experts, routes)
+    if few.suits(layer.experts, routes):
+        return few.run_experts(x, layer.experts, routes)
     inner = gated_matmul(x, layer.experts, routes)
     if in_place and runs_on_hopper(inner, down, routes):
         return sum_in_place(inner, down, routes)
@@ -38,14 +33,6 @@ def moe(x: Activation, layer: Moe, live: Tensor, token_ids: Tensor | None = None
 def run_experts(x: Activation, routes: Routes, stack: Mlp, tokens: int) -> Tensor:
     """The weighted sum of the picks of each of the first `tokens`."""
     return _sum_in_order(matmul(gated_matmul(x, stack, routes), stack.down, routes), routes, tokens)
-
-
-def _hopper_holds_picks(down: Linear, routes: Routes) -> bool:
-    """Whether there are few tokens, and a tile of all of one's down projections fits a program."""
-    is_even = down.block_rows == FP8_BLOCK and down.weight.shape[-2] % FP8_BLOCK == 0
-    fits = down.rounds_input and down.inputs in (128, 256, 512) and routes.experts.shape[1] <= 16
-    is_few = routes.order is None and len(routes.experts) > 0
-    return platform().has_gluon and not platform().invariant and is_few and is_even and fits
 
 
 def _sum_in_order(results: Tensor, routes: Routes, tokens: int) -> Tensor:

@@ -20,11 +20,12 @@ def add_norm(
     x: Tensor, residual: Tensor | None, norm: Norm, feeds: Linear | Moe | None = None
 ) -> tuple[Activation, Tensor]:
     if isinstance(feeds, Moe):
-        router, feeds = Linear(feeds.router.weight), feeds.experts.gate_up
+        router = Linear(feeds.router.weight)
         if gemv.suits(x, router):
-            normed = with_room_to_quantise(x.new_empty(x.shape), feeds)
+            normed = with_room_to_quantise(x.new_empty(x.shape), feeds.experts.gate_up)
             logits, total = gemv.norm_gemv(x, residual, norm, router, torch.float32, normed, feeds)
             return normed._replace(logits=logits), total
+        feeds = feeds.experts.gate_up
     return norm_for_matmul(x, residual, norm, feeds, keep_values=True)
 
 

@@ -150,24 +150,6 @@ def start_next(PDL: tl.constexpr):
         gdc_launch_dependents()
 
 
-@triton.jit
-def prefetch(data, size, PDL: tl.constexpr):
-    """Starts to bring `size` bytes into the L2 cache. Both it and `data` are multiples of 16.
-
-    The first programs of a grid of up to two dimensions, which start early, each take a share.
-    """
-    if PDL:
-        parts = tl.minimum(tl.num_programs(0) * tl.num_programs(1), 128)
-        part = tl.minimum(tl.program_id(1) * tl.num_programs(0) + tl.program_id(0), parts)
-        each = tl.minimum(tl.cdiv(size, 128 * parts) * 128, 1 << 18)
-        start, length = data.to(tl.int64) + part * each, tl.minimum(each, size - part * each)
-        tl.inline_asm_elementwise(
-            """{ .reg .pred p; mov.u32 $0, %tid.x; setp.eq.u32 p, $0, 0;
-            setp.gt.and.s32 p, $2, 0, p; @p cp.async.bulk.prefetch.L2.global [$1], $2; }""",
-            "=&r,l,r", [start, tl.where(part < parts, length, 0)], tl.int32, False, 1,
-        )  # fmt: skip
-
-
 def with_registers(count: int) -> dict[str, int]:
     """Options for `launch`. Left alone, Blackwell's assembler may spill to fit more programs."""
     return {"maxnreg": count} if platform().name == "sm100" else {}
