@@ -9,9 +9,9 @@ from torch.distributed import HashStore
 from rorqual.config.deployment import Deployment
 from rorqual.config.options import Config
 from rorqual.parallel.comm import Comm
+from rorqual.protocol.buckets import Buckets
 from rorqual.protocol.offer import Offer
 from rorqual.protocol.request import Finish, Request, Sampling
-from rorqual.runner.buckets import Buckets
 from rorqual.runner.startup.start import pick_device, start_runner
 from rorqual.scheduler.scheduler import Scheduler
 from rorqual.worker.loop import Loop

@@ -16,7 +16,7 @@ from rorqual.ops.interface import Ops
 from rorqual.ops.parcels.types import SpreadMoe, home_addresses
 from rorqual.parallel.all_to_all import run_spread
 from rorqual.planning.traffic import layer_collectives
-from rorqual.runner.buckets import Buckets, uses_graphs
+from rorqual.protocol.buckets import Buckets, uses_graphs
 from rorqual.runner.startup.memory import capacity_for
 from tests.data import POCKET, SHAPES
 from tests.local import fixed_tree

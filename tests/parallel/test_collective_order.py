@@ -16,9 +16,9 @@ from rorqual.ops.runtime import launch
 from rorqual.ops.runtime.platform import Platform
 from rorqual.parallel.comm import Comm, Communicator
 from rorqual.planning.traffic import decode_collectives
+from rorqual.protocol.buckets import Buckets
 from rorqual.protocol.plan import Admission, Chunk, GroupPlan, Plan
 from rorqual.protocol.request import LogprobQuery, Request
-from rorqual.runner.buckets import Buckets
 from rorqual.runner.runner import Runner
 from rorqual.runner.startup.memory import capacity_for
 from tests.data import FIXTURES, SHAPES

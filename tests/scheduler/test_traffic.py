@@ -61,8 +61,9 @@ def test_at_512_rows_with_arrivals_steps_are_graphed_and_drafts_adapt(draft_shar
         (Gpu(slowness=2), {}),
         (Gpu(stalls=True), {}),
         pytest.param(Gpu(layers=61, heads=128), {**DP, "rows": 256}, marks=pytest.mark.slow),
+        (Gpu(layers=61, heads=128, stalls=True), {**DP, "rows": 32}),
     ],
-    ids=["h100", "slower", "slow launches", "dp-attention"],
+    ids=["h100", "slower", "slow launches", "dp-attention", "dp-attention with slow launches"],
 )
 def test_no_stream_waits_250_ms_behind_a_128k_prompt(gpu, options):
     traffic = Traffic(gpu=gpu, acceptance=0.7, **options)

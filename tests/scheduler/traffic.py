@@ -9,9 +9,9 @@ import numpy as np
 
 from rorqual.config.deployment import Deployment
 from rorqual.config.options import Config
+from rorqual.protocol.buckets import Buckets
 from rorqual.protocol.plan import NO_TOKEN, Capacity, StepResult
 from rorqual.protocol.request import Request
-from rorqual.runner.buckets import Buckets
 from rorqual.runner.startup.memory import capacity_for
 from rorqual.scheduler.scheduler import Scheduler
 from tests.data import SHAPES

@@ -6,7 +6,7 @@ from torch import Tensor
 from rorqual.config.tree_shape import TreeShape
 from rorqual.models.model import Model
 from rorqual.ops.batch import ForwardBatch
-from rorqual.runner.buckets import Bucket, Buckets
+from rorqual.protocol.buckets import Bucket, Buckets
 from rorqual.runner.capture import Recorder
 from rorqual.runner.device_state import DeviceState
 from rorqual.runner.inputs import StepInputs

@@ -11,8 +11,8 @@ from torch import Tensor
 from rorqual.config.tree_shape import TreeShape
 from rorqual.ops.batch import Chunks, Span, upload_together
 from rorqual.ops.bundles import PackedBundles, pack_bundles
+from rorqual.protocol.buckets import Bucket
 from rorqual.protocol.plan import NO_TOKEN, NULL_ROW, Capacity, Chunk, Plan, bundle_size
-from rorqual.runner.buckets import Bucket
 from rorqual.runner.transfer import Input
 
 Counts = NDArray[np.int64]  # one for each attention group

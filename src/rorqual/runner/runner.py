@@ -9,6 +9,7 @@ import torch
 
 from rorqual.config.deployment import Deployment
 from rorqual.models.model import Model
+from rorqual.protocol.buckets import Bucket, Buckets
 from rorqual.protocol.plan import (
     NO_TOKEN,
     Admission,
@@ -22,7 +23,6 @@ from rorqual.protocol.plan import (
 )
 from rorqual.protocol.request import LogprobQuery
 from rorqual.runner.balancer import Balancer
-from rorqual.runner.buckets import Bucket, Buckets
 from rorqual.runner.device_state import DeviceState
 from rorqual.runner.graphs import Graphs
 from rorqual.runner.host_cache import HostCache

@@ -14,6 +14,7 @@ from rorqual.config.deployment import Deployment
 from rorqual.config.tree_shape import PLAIN, TreeShape
 from rorqual.kv_cache.host_index import HostIndex
 from rorqual.kv_cache.page_pool import PagePool
+from rorqual.protocol.buckets import Buckets, uses_graphs
 from rorqual.protocol.kv_events import KvEvent
 from rorqual.protocol.plan import (
     Balance,
@@ -48,6 +49,7 @@ class _PlannedStep(NamedTuple):
     shape: TreeShape
     loads: list[Load]
     planned_at: float
+    has_graph: bool
 
 
 class Scheduler:
@@ -61,7 +63,7 @@ class Scheduler:
         config = deployment.config
         self._capacity, self._clock = capacity, clock
         self._target_gap = config.target_gap_ms and config.target_gap_ms / 1000
-        self._graphed_tokens = config.cuda_graph_max_bs_prefill
+        self._buckets = Buckets(deployment, capacity) if uses_graphs(deployment) else None
         self._cost = StepCost(deployment)
         self._policy = DraftPolicy(deployment.tree_shapes, self._cost)
         self._outputs: list[Output] = []
@@ -172,7 +174,8 @@ class Scheduler:
             for group, part in zip(self.groups, plan.groups):
                 group.launch(part)
             loads = [_load_of(group.rows, part) for group, part in zip(self.groups, plan.groups)]
-            self._in_flight.append(_PlannedStep(shape, loads, self._clock()))
+            has_graph = bool(self._buckets and self._buckets.of(plan))
+            self._in_flight.append(_PlannedStep(shape, loads, self._clock(), has_graph))
         return plan
 
     def note_copied(self, copied: Copied) -> None:
@@ -235,7 +238,7 @@ class Scheduler:
 
         Where streams have no time left for that, the device waits a moment instead.
         """
-        if max(load.tokens for load in step.loads) <= self._graphed_tokens:
+        if step.has_graph:
             return False
         longest = (1 - _ROOM_FOR_A_LAUNCH) * (self._target_gap or LONGEST_GAP)
         streams = self._streams([group.rows.due() for group in self.groups])

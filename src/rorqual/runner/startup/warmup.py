@@ -17,9 +17,9 @@ from rorqual.models.build import META, build_model
 from rorqual.ops.interface import Ops
 from rorqual.ops.runtime.platform import Platform
 from rorqual.parallel.comm import Comm
+from rorqual.protocol.buckets import Buckets, uses_graphs
 from rorqual.protocol.plan import Admission, Bundle, Capacity, Chunk, GroupPlan, Plan
 from rorqual.protocol.request import LogprobQuery, Request, Sampling
-from rorqual.runner.buckets import Buckets, uses_graphs
 from rorqual.runner.runner import Runner
 from rorqual.runner.startup.memory import capacity_for
 

@@ -10,8 +10,8 @@ from rorqual.config.layout import Layout
 from rorqual.config.v4 import STREAMS
 from rorqual.models.model import Model
 from rorqual.ops.runtime.platform import Platform
+from rorqual.protocol.buckets import Buckets, uses_graphs
 from rorqual.protocol.plan import Capacity
-from rorqual.runner.buckets import Buckets, uses_graphs
 from rorqual.runner.startup.memory import GIB, capacity_for, window_bytes
 from rorqual.runner.startup.warmup import WarmupPlans, step_tokens
 
