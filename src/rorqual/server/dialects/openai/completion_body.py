@@ -3,7 +3,7 @@
 from typing import Any
 
 from rorqual.engine.params import Choices, Count, TopLogprobs
-from rorqual.errors import RequestError
+from rorqual.server.dialects.id_lists import is_batch
 from rorqual.server.dialects.options import GenerationBody, ResponseFormat, StreamOptions
 
 
@@ -19,9 +19,7 @@ class CompletionBody(GenerationBody, frozen=True, kw_only=True):
     add_special_tokens: bool = True
 
     def prompts(self) -> list[Any]:
-        prompt = self.prompt
-        if isinstance(prompt, str) or (kinds := set(map(type, prompt))) == {int}:
+        prompt, expected = self.prompt, "text, token ids, or a list of either"
+        if isinstance(prompt, str) or (prompt and not is_batch(prompt, "prompt", expected)):
             return [prompt]
-        if int in kinds:
-            raise RequestError("prompt must be text, token ids, or a list of either", "prompt")
         return prompt

@@ -19,6 +19,7 @@ from rorqual.engine.params import (
     checked,
 )
 from rorqual.errors import RequestError
+from rorqual.server.dialects.id_lists import is_batch
 from rorqual.server.dialects.options import Label, first_given, salt
 
 Start = Annotated[int, Meta(ge=-1)]
@@ -62,12 +63,7 @@ class GenerateBody(msgspec.Struct, frozen=True, kw_only=True):
         if self.text is not None:
             return ([self.text], False) if isinstance(self.text, str) else (self.text, True)
         ids = self.input_ids or []
-        listed = bool(ids) and isinstance(ids[0], list)
-        try:  # several times quicker than a loop over an agent's whole history
-            msgspec.convert(ids, list[list[Any]] if listed else list[int])
-        except msgspec.ValidationError:
-            problem = "input_ids must be token ids, or lists of them"
-            raise RequestError(problem, "input_ids") from None
+        listed = is_batch(ids, "input_ids", "token ids, or lists of them")
         return (ids, True) if listed else ([ids], False)
 
     def jobs(self, prompts: list[Any]) -> list[Job]:

@@ -7,6 +7,7 @@ import msgspec
 from rorqual.engine.params import Count, Json
 from rorqual.errors import RequestError
 from rorqual.server.dialects.exchange import Query
+from rorqual.server.dialects.id_lists import is_batch
 from rorqual.server.dialects.openai.chat_body import ChatBody
 from rorqual.server.dialects.options import Label
 
@@ -59,10 +60,8 @@ class Detokenize(Query):
 
     def _answer(self) -> Json:
         tokens: list[Any] = self.asked.tokens
-        kinds = set(map(type, tokens))
-        if len(kinds) > 1:
-            raise RequestError("tokens must be token ids, or lists of them", "tokens")
-        text = [self._text(ids) for ids in tokens] if list in kinds else self._text(tokens)
+        listed = is_batch(tokens, "tokens", "token ids, or lists of them")
+        text = [self._text(ids) for ids in tokens] if listed else self._text(tokens)
         return {"text": text, "prompt": text}  # SGLang's name for it, and vLLM's
 
     def _text(self, ids: list[int]) -> str:
