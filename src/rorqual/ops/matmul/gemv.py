@@ -47,7 +47,8 @@ def norm_gemv(
     out = x.new_empty((1, outputs), dtype=dtype)
     total = None if residual is None else x.new_empty(x.shape)
     values, quantised, scales = normed[:3] if normed else (None, None, None)
-    reader, ahead = feeds.experts.gate_up if feeds else layer, (None, 0)
+    reader = feeds.experts.gate_up if feeds else layer
+    ahead: tuple[Tensor | None, int] = (None, 0)
     if feeds and feeds.shared > 1:  # the experts' own kernel fetches the last
         ahead = first_bytes(reader.weight[-feeds.shared : -1], SHARED_AHEAD_BYTES)
     launch(
