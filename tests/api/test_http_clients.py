@@ -103,11 +103,21 @@ def test_what_is_not_http_gets_a_400(server):
             assert raw.response(connection)[0] == 400
 
 
-def test_endless_headers_are_refused(server):
-    with raw.connect(server, b"GET /live HTTP/1.1\r\nx: ") as connection:
-        server.client.get("/health")  # by now the server has read that much
-        connection.sendall(b"y" * (connections.MAX_HEAD_BYTES + 1))
+@pytest.mark.parametrize("at_first", [0, 20])
+def test_endless_headers_are_refused(server, at_first):
+    head = b"GET /live HTTP/1.1\r\nx: ".ljust(connections.MAX_HEAD_BYTES + 1, b"y")
+    with raw.connect(server, head[:at_first]) as connection:
+        server.client.get("/health")  # so that the two parts are read apart
+        connection.sendall(head[at_first:])
         assert raw.response(connection) == (400, b"The headers are over 64 KiB.")
+
+
+def test_a_body_does_not_count_towards_the_next_headers(server):
+    body = json.dumps({"prompt": "a"}).encode().ljust(2 * connections.MAX_HEAD_BYTES)
+    with raw.connect(server, raw.head(TEXT, len(body)) + body + b"GET /live") as connection:
+        assert raw.response(connection)[0] == 200
+        connection.sendall(b" HTTP/1.1\r\n\r\n")
+        assert raw.response(connection)[0] == 200
 
 
 def test_idle_connections_outlast_a_load_balancers_unless_told_otherwise(tmp_path):

@@ -140,7 +140,7 @@ class _Protocol(HttpToolsProtocol):
         self._watch()
 
     def data_received(self, data: bytes) -> None:
-        self._head_bytes = self._head_bytes + len(data) if self._in_head else 0
+        self._head_bytes += len(data)
         self._unset_keepalive_if_required()
         while data:
             try:
@@ -167,6 +167,7 @@ class _Protocol(HttpToolsProtocol):
             super().on_headers_complete()
 
     def on_message_complete(self) -> None:
+        self._head_bytes = 0  # the next head's share of this read is not known
         if not self._offers_upgrade:
             super().on_message_complete()
 
