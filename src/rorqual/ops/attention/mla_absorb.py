@@ -17,7 +17,7 @@ from rorqual.ops.attention.split_kv import PER_MERGE, Attended, merge_lanes, mer
 from rorqual.ops.batch import Activation, ForwardBatch
 from rorqual.ops.matmul.quantise import quantise_groups
 from rorqual.ops.runtime.launch import launch, platform, start_next, wait_for_inputs
-from rorqual.ops.runtime.prefetch import first_bytes, prefetch
+from rorqual.ops.runtime.prefetch import all_or_none, prefetch
 from rorqual.ops.runtime.shapes import padded
 from rorqual.ops.weights import LatentAttention, Linear
 
@@ -44,8 +44,7 @@ def absorb_queries(
     queries = q.new_empty((len(q), layer.heads * kv.shape[1]))
     block, columns = _absorb_tiles(bound, layer.heads, q.element_size())
     programs = len(q) + cdiv(len(q), block) * layer.heads * cdiv(sizes["RANK"], columns)
-    fetches = bound <= AHEAD_TOKENS and layer.kv_up.weight.nbytes <= AHEAD_BYTES
-    _, ahead_bytes = first_bytes(layer.kv_up.weight, AHEAD_BYTES if fetches else 0)
+    _, ahead_bytes = all_or_none(layer.kv_up.weight, AHEAD_BYTES if bound <= AHEAD_TOKENS else 0)
     launch(
         _absorb, (programs,),
         q, q.stride(0), kv, kv.stride(0), queries, len(q), cache,

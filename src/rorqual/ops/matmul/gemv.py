@@ -19,7 +19,7 @@ from rorqual.ops.weights import Linear, Moe, Norm
 
 MOST_WEIGHTS = 8_000_000  # with more, converting them takes longer than the norm's own kernel
 MOST_INPUTS = 8192
-SHARED_AHEAD_BYTES = 8 << 20  # about what the memory can deliver while a token is routed
+ROUTING_AHEAD_BYTES = 8 << 20  # about what the memory can deliver while a token is routed
 
 
 def suits(x: Tensor, layer: Linear) -> bool:
@@ -50,7 +50,7 @@ def norm_gemv(
     reader = feeds.experts.gate_up if feeds else layer
     ahead: tuple[Tensor | None, int] = (None, 0)
     if feeds and feeds.shared > 1:  # the experts' own kernel fetches the last
-        ahead = first_bytes(reader.weight[-feeds.shared : -1], SHARED_AHEAD_BYTES)
+        ahead = first_bytes(reader.weight[-feeds.shared : -1], ROUTING_AHEAD_BYTES)
     launch(
         _norm_gemv, (outputs // rows + (normed is not None),),
         x, residual, norm.gain, layer.weight, layer.scale, out, total, values, quantised, scales,

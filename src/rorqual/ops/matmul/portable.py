@@ -11,7 +11,7 @@ from rorqual.ops.matmul.tiles import Tile
 from rorqual.ops.matmul.widen import MX_BLOCK, load_widened, scales_fit_bfloat16, widens_in_pairs
 from rorqual.ops.moe.routing import Routes, blocks_of
 from rorqual.ops.runtime.launch import launch, wait_for_inputs
-from rorqual.ops.runtime.prefetch import first_bytes, prefetch
+from rorqual.ops.runtime.prefetch import all_or_none, prefetch
 from rorqual.ops.weights import Linear
 
 # The most that is brought into the L2 cache while the kernels before still run.
@@ -57,7 +57,7 @@ def _known_ahead(
     most = DENSE_AHEAD_BYTES if routes is None and tile.tokens < 64 else 0
     if routes and routes.shared and first:  # the memory is idle while tokens are routed
         weight, most = weight[-routes.shared :], SHARED_AHEAD_BYTES
-    return first_bytes(weight, most if weight.nbytes <= most else 0)
+    return all_or_none(weight, most)
 
 
 @triton.jit

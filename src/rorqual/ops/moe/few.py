@@ -16,18 +16,7 @@ from rorqual.ops.weights import Linear, Mlp
 DownAndSum = Callable[[Tensor, Linear, Routes], Tensor]
 
 
-def suits(stack: Mlp, routes: Routes) -> bool:
-    return _down_kernel(stack.down, routes) is not None
-
-
-def run_experts(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
-    """The weighted sum of each token's picks."""
-    down_and_sum = _down_kernel(stack.down, routes)
-    assert down_and_sum
-    return down_and_sum(_gate_and_up(x, stack, routes), stack.down, routes)
-
-
-def _gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
+def gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
     if gemv.suits_gate_and_up(stack.gate_up, routes):
         return gemv.gate_and_up(x, stack, routes)
     if platform().has_gluon:
@@ -38,8 +27,8 @@ def _gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
     return gated_matmul(x, stack, routes, quantise=False).values
 
 
-def _down_kernel(down: Linear, routes: Routes) -> DownAndSum | None:
-    """One in which a program holds some rows of all of a token's down projections."""
+def down_kernel(down: Linear, routes: Routes) -> DownAndSum | None:
+    """If one suits. A program of it holds some rows of all of a token's down projections."""
     tokens, picks = routes.experts.shape
     if routes.order is not None or not tokens or platform().invariant:
         return None

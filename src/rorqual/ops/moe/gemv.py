@@ -48,12 +48,16 @@ def gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
     launch(
         _gate_and_up, (len(out), width),
         source, x_scale, layer.weight, layer.scale, routes.experts, out,
-        source.stride(0), 0 if x_scale is None else len(source),
-        *first_bytes(layer.weight[-1], SHARED_AHEAD_BYTES if routes.shared else 0),
+        source.stride(0), 0 if x_scale is None else len(source), *last_shared(layer, routes),
         layer.inputs, width, routes.experts.shape[1], float(stack.limit), lanes,
         num_warps=lanes // 32,
     )  # fmt: skip
     return out
+
+
+def last_shared(layer: Linear, routes: Routes) -> tuple[Tensor, int]:
+    """What gate and up prefetch while the tokens are routed."""
+    return first_bytes(layer.weight[-1], SHARED_AHEAD_BYTES if routes.shared else 0)
 
 
 def down_and_sum(inner: Tensor, layer: Linear, routes: Routes) -> Tensor:

@@ -23,12 +23,12 @@ from rorqual.config.model import FP8_BLOCK
 from rorqual.ops.batch import Activation
 from rorqual.ops.matmul.dispatch import quantised_for
 from rorqual.ops.matmul.hopper import describe
-from rorqual.ops.matmul.portable import SHARED_AHEAD_BYTES
 from rorqual.ops.matmul.quantise import quantise_groups, swiglu
 from rorqual.ops.matmul.tiles import bucket
+from rorqual.ops.moe.gemv import last_shared
 from rorqual.ops.moe.routing import Routes
 from rorqual.ops.runtime.launch import launch, start_next, wait_for_inputs
-from rorqual.ops.runtime.prefetch import first_bytes, prefetch
+from rorqual.ops.runtime.prefetch import prefetch
 from rorqual.ops.runtime.streaming import stream_tile
 from rorqual.ops.weights import Linear, Mlp
 
@@ -53,8 +53,7 @@ def gate_and_up(x: Activation, stack: Mlp, routes: Routes) -> Tensor:
     launch(
         _gate_up_hopper, (len(out), width * PIECES.value // lines),
         x.quantised, x.scale, describe(layer.weight, layer.inputs // PIECES.value, lines),
-        layer.scale, routes.experts, out, len(x.quantised), width,
-        *first_bytes(layer.weight[-1], SHARED_AHEAD_BYTES if routes.shared else 0),
+        layer.scale, routes.experts, out, len(x.quantised), width, *last_shared(layer, routes),
         picks, bucket(tokens) * bucket(picks),
         layer.inputs // FP8_BLOCK // PIECES.value, float(stack.limit),
     )  # fmt: skip

@@ -22,8 +22,8 @@ def moe(x: Activation, layer: Moe, live: Tensor, token_ids: Tensor | None = None
     down = layer.experts.down
     in_place = down.rounds_input and platform().sums_in_place(down.inputs, x.values.dtype)
     routes = route(logits, layer, live, token_ids, in_place)
-    if few.suits(layer.experts, routes):
-        return few.run_experts(x, layer.experts, routes)
+    if down_and_sum := few.down_kernel(down, routes):
+        return down_and_sum(few.gate_and_up(x, layer.experts, routes), down, routes)
     inner = gated_matmul(x, layer.experts, routes)
     if in_place and runs_on_hopper(inner, down, routes):
         return sum_in_place(inner, down, routes)

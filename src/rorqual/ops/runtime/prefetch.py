@@ -10,6 +10,11 @@ def first_bytes(weight: Tensor, most: int) -> tuple[Tensor, int]:
     return weight, min(weight.nbytes, most) // 16 * 16 if weight.data_ptr() % 16 == 0 else 0
 
 
+def all_or_none(weight: Tensor, most: int) -> tuple[Tensor, int]:
+    """The same, but with nothing to fetch if the tensor has more."""
+    return first_bytes(weight, most if weight.nbytes <= most else 0)
+
+
 @triton.jit
 def prefetch(data, size, PDL: tl.constexpr):
     """Starts to bring `size` bytes into the L2 cache. Both it and `data` are multiples of 16.
